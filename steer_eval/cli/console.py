@@ -1,0 +1,38 @@
+"""What commands show on the terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn as Bar
+
+from steer_eval.progress import OnProgress
+
+# Markup is off because model output and file names are printed as they are.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[OnProgress]:
+    """A bar with time remaining for each running step; a line for each step where there is no terminal."""
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), Bar(), MofNCompleteColumn()
+    with Progress(*columns, TimeRemainingColumn(), console=err, transient=True) as bars:
+        running: dict[str, TaskID] = {}
+        tenths: dict[str, int] = {}
+
+        def show(step: str, done: int, total: int) -> None:
+            if step not in running:
+                running[step] = bars.add_task(step, total=total)
+            bars.update(running[step], completed=done, total=total)
+            task = next(task for task in bars.tasks if task.id == running[step])
+            if done >= total:
+                err.print(f"{step}: done in {task.elapsed or 0:.0f} s")
+                bars.remove_task(running.pop(step))
+            elif not err.is_terminal and tenths.get(step) != (tenth := 10 * done // total):
+                tenths[step] = tenth
+                left = f", about {(task.elapsed or 0) * (total - done) / done:.0f} s left" if done else ""
+                err.print(f"{step}: {done}/{total}{left}")
+
+        yield show

@@ -1,0 +1,31 @@
+"""The `steer-eval` command. Command modules import torch only when they run, which keeps `--help` quick."""
+
+from importlib import import_module
+
+import typer
+
+from steer_eval.cli.command import with_options
+from steer_eval.cli.console import err
+from steer_eval.errors import SteerEvalError
+
+COMMANDS: list[str] = [
+]
+
+app = typer.Typer(
+    help="Find, tune and evaluate steerings of language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name in COMMANDS:
+    _module = _name.replace("-", "_")
+    app.command(_name)(with_options(getattr(import_module(f"steer_eval.cli.{_module}"), _module)))
+
+
+def main() -> None:
+    try:
+        app()
+    except (SteerEvalError, OSError) as error:
+        err.print(f"error: {error}", soft_wrap=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,1 @@
+"""Many steerings on many requests, with shared work done once."""

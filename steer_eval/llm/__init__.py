@@ -1,0 +1,1 @@
+"""The one cached chat client."""

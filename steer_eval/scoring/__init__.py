@@ -1,0 +1,1 @@
+"""Scores for generated text, and paired statistics."""

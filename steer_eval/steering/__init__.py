@@ -1,0 +1,1 @@
+"""What a steering is, its files, and the hooks that apply it."""

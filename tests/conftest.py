@@ -1,0 +1,30 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """`tiny_folder("llama")` is a saved tiny model and tokenizer, for `pretrained=`."""
+    from tests.models import tiny_model, tiny_tokenizer
+
+    @functools.cache
+    def folder(architecture):
+        path = tmp_path_factory.mktemp(architecture)
+        tiny_model(architecture).save_pretrained(path)
+        tiny_tokenizer(add_bos=architecture in ("llama", "gemma2")).save_pretrained(path)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture
+def real_data(monkeypatch):
+    """The folder of real benchmark data, set as STEER_EVAL_DATA. Skips the test where it is absent."""
+    if not DATA.is_dir():
+        pytest.skip("no folder of real benchmark data beside the checkout")
+    monkeypatch.setenv("STEER_EVAL_DATA", str(DATA))
+    return DATA

@@ -1,0 +1,48 @@
+"""Tiny random models of real architectures, with a byte-level tokenizer made here."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+WIDTH, LAYERS, VOCABULARY = 32, 4, 259
+BOS, EOS, PAD = 256, 257, 258
+
+_COMMON = {"hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 4}
+_GATED = {**_COMMON, "intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+ARCHITECTURES = {
+    "llama": _GATED,
+    "gemma2": {**_GATED, "head_dim": 8, "sliding_window": 8, "attn_logit_softcapping": 2.0},
+    "qwen2": _GATED,
+    "qwen3": {**_GATED, "head_dim": 8},
+    "gpt2": {**_COMMON, "max_position_embeddings": 2048},
+    "bloom": _COMMON,
+}
+
+
+def tiny_model(architecture, **settings):
+    config = AutoConfig.for_model(
+        architecture,
+        **{"vocab_size": VOCABULARY, "initializer_range": 0.2, **ARCHITECTURES.get(architecture, _GATED)}
+        | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD, **settings},
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_tokenizer(add_bos=True):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<pad>"])
+    if add_bos:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    template = (
+        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=template
+    )
