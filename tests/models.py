@@ -44,5 +44,9 @@ def tiny_tokenizer(add_bos=True):
         "{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=template
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=template,
     )

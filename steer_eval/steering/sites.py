@@ -1,0 +1,126 @@
+"""Where in a Hugging Face model an edit attaches.
+
+A site is a TransformerLens hook name, such as `blocks.20.hook_resid_post`, or the path of a module whose
+output is edited, such as `model.layers.20.mlp` or, relative to the base model, `layers.20.mlp`.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+
+from steer_eval.errors import SteerEvalError, did_you_mean
+
+Side = Literal["input", "output"]
+
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+_ATTENTION_OUTPUT = tuple(f"{a}.{p}" for a in _ATTENTION for p in ("o_proj", "c_proj", "dense", "out_proj"))
+# The first module that a block has is the one meant; "" is the block itself.
+_HOOKS: dict[str, tuple[Side, tuple[str, ...]]] = {
+    "hook_resid_pre": ("input", ("",)),
+    "hook_resid_post": ("output", ("",)),
+    "hook_mlp_out": ("output", ("post_feedforward_layernorm", "mlp")),
+    "hook_attn_out": ("output", _ATTENTION_OUTPUT),
+    "attn.hook_z": ("input", _ATTENTION_OUTPUT),
+}
+
+
+@dataclass(frozen=True)
+class Location:
+    """A site in one model. Two names for the same place give equal locations."""
+
+    module: nn.Module
+    side: Side
+    layer: int | None
+    """The block that it is in; None outside the blocks."""
+    width: int | None
+    """The activation's last dimension, where the model states it."""
+
+
+def resid_post(layer: int) -> str:
+    """The site of block `layer`'s output."""
+    return f"blocks.{layer}.hook_resid_post"
+
+
+def layer_of(site: str) -> int | None:
+    """The block number in a site's name."""
+    return next((int(part) for part in site.split(".") if part.isdigit()), None)
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper, with its adapters in place."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _decoder_and_blocks(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+    model = unwrapped(model)
+    count = model.config.get_text_config().num_hidden_layers
+    for root in (model.get_decoder(), model):
+        for parent in root.modules():
+            for child in parent.children():
+                if isinstance(child, nn.ModuleList) and len(child) == count:
+                    return parent, child
+    raise SteerEvalError(f"{type(model).__name__} has no list of {count} blocks, so it cannot be steered")
+
+
+def decoder(model: Any) -> nn.Module:
+    """The module that runs the blocks."""
+    return _decoder_and_blocks(model)[0]
+
+
+def blocks(model: Any) -> nn.ModuleList:
+    """The decoder's blocks, in order."""
+    return _decoder_and_blocks(model)[1]
+
+
+def locate(model: Any, site: str) -> Location:
+    """Find `site` in `model`, or say why it is not there."""
+    model, stack = unwrapped(model), blocks(model)
+    hidden = model.config.get_text_config().hidden_size
+    layer = layer_of(site)
+    if layer is not None and layer >= len(stack):
+        raise SteerEvalError(f"{site}: this model has {len(stack)} layers (0..{len(stack) - 1})")
+
+    if (hook := re.fullmatch(r"blocks\.\d+\.(.*hook_.*)", site)) and layer is not None:
+        module, side = _hooked_module(stack[layer], hook[1], site)
+    else:
+        module, side = _named_module(model, site), "output"
+        layer = next((i for i, block in enumerate(stack) if module in block.modules()), None)
+
+    if layer is not None and module is stack[layer]:
+        return Location(module, side, layer, hidden)
+    return Location(module, side, layer, _stated_width(module, side))
+
+
+def _submodule(root: nn.Module, path: str) -> nn.Module | None:
+    try:
+        return root.get_submodule(path)
+    except AttributeError:
+        return None
+
+
+def _hooked_module(block: nn.Module, hook: str, site: str) -> tuple[nn.Module, Side]:
+    if hook not in _HOOKS:
+        raise SteerEvalError(f"{site}: name a module's path, or one of the hooks {', '.join(_HOOKS)}")
+    side, paths = _HOOKS[hook]
+    if hook == "hook_attn_out" and hasattr(block, "post_feedforward_layernorm"):
+        # Such blocks normalise each branch before adding it, and TransformerLens hooks what is added.
+        paths = ("post_attention_layernorm",)
+    for path in paths:
+        if (module := _submodule(block, path)) is not None:
+            return module, side
+    raise SteerEvalError(f"{site}: {type(block).__name__} has no such part; name a module's path instead")
+
+
+def _named_module(model: Any, site: str) -> nn.Module:
+    for root in (model.base_model, model, model.get_decoder()):
+        if site and (module := _submodule(root, site)) is not None:
+            return module
+    names = [name for root in (model.base_model, model) for name, _ in root.named_modules()]
+    raise SteerEvalError(f"{type(model).__name__} has no module {site!r}{did_you_mean(site, names)}")
+
+
+def _stated_width(module: nn.Module, side: Side) -> int | None:
+    names = ("in_features", "nx") if side == "input" else ("out_features", "nf", "embedding_dim")
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
