@@ -1,0 +1,59 @@
+"""The model arguments of `steered_hf` that choose a steering."""
+
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.steering.edits import ACTIONS, Features, one_of
+from steer_eval.steering.steering import Steering
+
+STEERING_ARGS = ("feature", "sae", "sae_id", "steering", "strength", "action", "positions")
+
+
+def from_model_args(
+    feature: Any = None,
+    sae: Any = None,
+    sae_id: Any = None,
+    steering: Any = None,
+    strength: Any = None,
+    action: Any = None,
+    positions: Any = None,
+) -> Steering | None:
+    """The steering that the arguments describe, or None if there are none. An idle argument is an error."""
+    if feature is not None and steering is not None:
+        raise SteerEvalError("give feature or steering, not both; a recipe file can combine them")
+    if feature is not None:
+        sae, sae_id = _name("sae", sae), _name("sae_id", sae_id)
+        return Steering.from_features(feature, sae, sae_id, strength, action, positions)
+    if steering is None:
+        if idle := _given(sae=sae, sae_id=sae_id, strength=strength, action=action, positions=positions):
+            raise SteerEvalError(
+                f"{idle} would steer nothing without feature=LAYER/INDEX@WEIGHT or steering=FILE"
+            )
+        return None
+
+    if idle := _given(sae=sae, sae_id=sae_id):
+        raise SteerEvalError(f"{idle} would have no effect: a steering file names its own SAE, if it has one")
+    chosen = steering if isinstance(steering, Steering) else Steering.load(str(_name("steering", steering)))
+    if action is not None:
+        one_of("action", action, ACTIONS)
+        if not all(isinstance(edit, Features) and edit.action == action for edit in chosen.edits):
+            raise SteerEvalError(
+                f"action={action} cannot change what the steering {chosen.name} does; "
+                "leave it out, or name the features with feature= and sae="
+            )
+    chosen = chosen if strength is None else chosen.scaled(strength)
+    return chosen if positions is None else chosen.with_positions(positions)
+
+
+def _given(**arguments: Any) -> str:
+    return " and ".join(name for name, value in arguments.items() if value is not None)
+
+
+def _name(argument: str, value: Any) -> str | None:
+    """A path or id. lm-eval turns a folder called `20` into an int, and one called `1.10` into 1.1."""
+    if value is None:
+        return None
+    if isinstance(value, str | Path | int) and not isinstance(value, bool) and value != "":
+        return str(value)
+    raise SteerEvalError(f"{argument} must be a name or a path, not {value!r}")

@@ -1,0 +1,74 @@
+"""Our steering file: safetensors, with the edits and their provenance as JSON in the header."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.sae.encoder import Encoder
+from steer_eval.steering.edits import Edit, Features, Head, Neurons, Projection, Vector
+from steer_eval.steering.steering import Steering
+from steer_eval.userfiles import MB, existing_file, write_atomic
+
+FORMAT = 1
+HEADER_KEY = "steer_eval"
+MAX_TENSOR_FILE_BYTES = 32 * 1024 * MB
+_KINDS = {kind.__name__.lower(): kind for kind in (Vector, Features, Neurons, Projection, Head, Encoder)}
+
+
+def write_saved(steering: Steering, path: Path) -> None:
+    if path.suffix.lower() != ".safetensors":
+        raise SteerEvalError(f"cannot save {path}: a steering's file name ends in .safetensors")
+    tensors: dict[str, Tensor] = {}
+    header = {
+        "format": FORMAT,
+        "fingerprint": steering.fingerprint,
+        "positions": steering.positions,
+        "provenance": {key: value for key, value in steering.provenance.items() if key != "file"},
+        "edits": [_packed(edit, str(number), tensors) for number, edit in enumerate(steering.edits)],
+    }
+    write_atomic(path, save(tensors, {HEADER_KEY: json.dumps(header)}))
+
+
+def read_saved(path: Path) -> Steering:
+    existing_file(path, MAX_TENSOR_FILE_BYTES)
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {}).get(HEADER_KEY, "null"))
+            if header is None:
+                raise SteerEvalError("it is not a steering file; an SAE goes in sae=, by its folder")
+            if header["format"] != FORMAT:
+                raise SteerEvalError(f"it has format {header['format']}, and this version reads {FORMAT}")
+            edits = tuple(_unpacked(edit, file) for edit in header["edits"])
+        steering = Steering(edits, header["positions"], header["provenance"])
+        if steering.fingerprint != header["fingerprint"]:
+            raise SteerEvalError("it is damaged: its contents do not match its fingerprint")
+    except SteerEvalError as error:
+        raise SteerEvalError(f"cannot use {path}: {error}") from None
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise SteerEvalError(f"cannot use {path}: it is damaged or unreadable ({error})") from None
+    return steering
+
+
+def _packed(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        # A copy, because safetensors refuses tensors that share memory.
+        tensors[name] = value.detach().cpu().contiguous().clone()
+        return {"tensor": name}
+    if isinstance(value, Edit | Encoder):
+        parts = {f.name: _packed(getattr(value, f.name), f"{name}.{f.name}", tensors) for f in fields(value)}
+        return {"kind": type(value).__name__.lower(), **parts}
+    return value
+
+
+def _unpacked(value: Any, file: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return file.get_tensor(value["tensor"]).clone()
+    return _KINDS[value["kind"]](**{k: _unpacked(v, file) for k, v in value.items() if k != "kind"})
