@@ -1,0 +1,105 @@
+"""Where benchmark data comes from: the hub, or the folder that STEER_EVAL_DATA names. Never a mix."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.userfiles import read_lines
+
+DATA_VARIABLE = "STEER_EVAL_DATA"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of a data set, and the description of their origin that results record."""
+
+    rows: tuple[Mapping[str, Any], ...]
+    source: str
+
+
+def data_folder() -> Path | None:
+    """The user's folder of data sets; None means the hub."""
+    if not (value := os.environ.get(DATA_VARIABLE)):
+        return None
+    folder = Path(value).expanduser().resolve()
+    if not folder.is_dir():
+        raise SteerEvalError(f"{DATA_VARIABLE} is {value!r}, which is not a folder")
+    return folder
+
+
+def local_file(name: str, relative: str) -> Path:
+    """A file of the data set `name` in the user's folder. The hub does not stand in for a missing one."""
+    folder = data_folder()
+    if folder is None:
+        raise SteerEvalError(f"{name}: set {DATA_VARIABLE} to a folder that holds {relative}")
+    if not (folder / relative).is_file():
+        raise SteerEvalError(
+            f"{name}: {folder / relative} is missing. Add it, or unset {DATA_VARIABLE} to use the hub"
+        )
+    return folder / relative
+
+
+def describe_files(name: str, paths: Sequence[Path]) -> str:
+    """For example `XNLI, /data/xnli/en.test.jsonl (sha256 0123456789ab)`."""
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        digest.update(path.read_bytes())
+    return f"{name}, {os.path.commonpath(paths)} (sha256 {digest.hexdigest()[:12]})"
+
+
+def check_columns(where: str, present: Iterable[str], needed: Iterable[str]) -> None:
+    known = list(present)
+    for column in needed:
+        if column not in known:
+            hint = did_you_mean(column, known) or f"; it has {', '.join(known[:20])}"
+            raise SteerEvalError(f"{where} has no column {column!r}{hint}")
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(json.loads(line))
+        except ValueError as error:
+            raise SteerEvalError(f"{path}, line {number}: not JSON: {error}") from None
+        if not isinstance(rows[-1], dict):
+            raise SteerEvalError(f"{path}, line {number}: expected a JSON object")
+    return rows
+
+
+def load_local(name: str, relative: str, columns: Sequence[str]) -> Table:
+    """These columns of a JSONL file in the user's folder."""
+    path = local_file(name, relative)
+    rows = read_jsonl(path)
+    if not rows:
+        raise SteerEvalError(f"{name}: {path} is empty")
+    for number, row in enumerate(rows, 1):
+        check_columns(f"{name}: row {number} of {path}", row, columns)
+    return Table(
+        tuple({column: row[column] for column in columns} for row in rows), describe_files(name, [path])
+    )
+
+
+def load_hub(name: str, dataset: str, config: str | None, split: str, columns: Sequence[str]) -> Table:
+    """These columns of one split of a hub data set."""
+    import datasets
+
+    source = f"{name}, hub data set {dataset} ({f'{config}, ' if config else ''}{split})"
+    try:
+        data = datasets.load_dataset(dataset, config, split=split)
+    except Exception as error:  # The hub client, its transport and datasets share no base class.
+        raise SteerEvalError(
+            f"{source} could not be loaded: {error}\n"
+            f"Check the connection, or set {DATA_VARIABLE} to a folder with a copy (see docs/tasks.md)"
+        ) from None
+    check_columns(source, data.column_names, columns)
+    if not len(data):
+        raise SteerEvalError(f"{source} is empty")
+    return Table(tuple(data.select_columns(list(dict.fromkeys(columns))).to_list()), source)

@@ -1,0 +1,67 @@
+"""What all our tasks share: settings from `--metadata`, provenance in the results, standard errors.
+
+A task's YAML sets `class` to `SteerTask`, `test_split` to `selected`, and `custom_dataset` to a function
+that takes the settings and its `dataset_kwargs` as keywords and returns `TaskData`.
+"""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import datasets
+from lm_eval import evaluator_utils
+from lm_eval.api.metrics import stderr_for_metric
+from lm_eval.api.task import ConfigurableTask
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.scoring.corpus import CorpusMetric
+
+SETTINGS = ("split", "corpus", "lid_model", "prompt_style", "source_languages")
+
+
+class TaskData(dict[str, datasets.Dataset]):
+    """The documents of the chosen split, and the facts about them that go into the results' metadata."""
+
+    def __init__(
+        self, documents: Sequence[Mapping[str, Any]], *, split: str, data_source: str, **provenance: Any
+    ) -> None:
+        """Each document brings its `example_id`, and gets `split` here."""
+        if not documents:
+            raise SteerEvalError(f"{data_source}: the {split} split is empty")
+        super().__init__(selected=datasets.Dataset.from_list([{**doc, "split": split} for doc in documents]))
+        self.provenance = {"split": split, "data_source": data_source, **provenance}
+
+
+class SteerTask(ConfigurableTask):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config={key: value for key, value in config.items() if key != "class"})
+
+    def download(self, dataset_kwargs: Mapping[str, Any] | None = None, **_: Any) -> None:
+        settings = self.config.metadata or {}
+        _refuse_misspelt(settings)
+        # What the YAML fixes, such as the language, is part of the task's name and no setting overrides it.
+        self.dataset = self.config.custom_dataset(**{**settings, **(dataset_kwargs or {})})
+        self.config.metadata = {**settings, **self.dataset.provenance}
+
+    def build_all_requests(self, **options: Any) -> None:
+        """Never cached: lm-eval's key leaves out the settings, so it would serve another split's prompts."""
+        super().build_all_requests(**{**options, "cache_requests": False, "rewrite_requests_cache": False})
+
+
+def _refuse_misspelt(keys: Iterable[str]) -> None:
+    """Metadata also holds the model's arguments and other tasks' settings, so only near misses are errors."""
+    for key in keys:
+        if key not in SETTINGS and (
+            near := difflib.get_close_matches(key.lower(), SETTINGS, n=1, cutoff=0.8)
+        ):
+            raise SteerEvalError(f"metadata: unknown setting {key!r}; did you mean {near[0]!r}?")
+
+
+def _stderr_for_metric(metric: Callable[..., float], bootstrap_iters: int) -> Callable[..., float] | None:
+    if isinstance(metric, CorpusMetric):
+        return metric.standard_error
+    return stderr_for_metric(metric, bootstrap_iters)
+
+
+# lm-eval has standard errors for a fixed list of its own aggregations, and no way to add to it.
+evaluator_utils.stderr_for_metric = _stderr_for_metric

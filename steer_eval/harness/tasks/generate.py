@@ -1,0 +1,74 @@
+"""`steer_generate_<lang>`: sampling from the start token alone (Kojima et al. 2024)."""
+
+import functools
+import logging
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from steer_eval.data.splits import DEFAULT_SPLIT, check_split
+from steer_eval.harness.tasks.base import SteerTask, TaskData
+from steer_eval.scoring.language import load_identifier
+
+SAMPLES = 500
+logger = logging.getLogger(__name__)
+
+
+def documents(language: str, split: str = DEFAULT_SPLIT, lid_model: str | None = None, **_: Any) -> TaskData:
+    check_split(split)
+    identifier = load_identifier(lid_model)
+    identifier.require(language)
+    return TaskData(
+        [
+            {"example_id": f"generate/{split}/{number}", "language": language, "lid_model": lid_model}
+            for number in range(SAMPLES)
+        ],
+        split=split,
+        data_source="none: the prompt is the start token alone",
+        language=language,
+        lid_model=identifier.description,
+    )
+
+
+class StartToken(str):
+    """The empty context. It stands for the model's one start token, whose text a task cannot know."""
+
+    example_id: str
+
+
+class GenerateTask(SteerTask):
+    def build_all_requests(self, **options: Any) -> None:
+        if options.get("apply_chat_template") or options.get("system_instruction"):
+            logger.warning(
+                "%s samples from the start token alone: no chat template or system instruction is used",
+                self.config.task,
+            )
+        if huggingface := sys.modules.get("lm_eval.models.huggingface"):
+            _teach_start_token(huggingface.HFLM)
+        super().build_all_requests(**options)
+
+    def fewshot_context(self, doc: Mapping[str, Any], *_: Any, **__: Any) -> str:
+        context = StartToken()
+        context.example_id = doc["example_id"]
+        return context
+
+
+@functools.cache
+def _teach_start_token(model_class: Any) -> None:
+    """Stock `hf` encodes an empty context as no tokens, and crashes, unless the tokenizer adds BOS."""
+    import torch
+
+    encode = model_class.tok_batch_encode
+
+    @functools.wraps(encode)
+    def tok_batch_encode(self: Any, strings: Sequence[str], *args: Any, **kwargs: Any) -> Any:
+        starts = [text for text in strings if isinstance(text, StartToken)]
+        if len(starts) < len(strings):
+            return encode(self, strings, *args, **kwargs)
+        # All splits have the same prompt, so under one seed they would be the same samples.
+        torch.manual_seed(zlib.crc32(f"{torch.initial_seed()}:{starts[0].example_id}".encode()))
+        tokens = torch.full((len(starts), 1), self.prefix_token_id)
+        return tokens, torch.ones_like(tokens)
+
+    model_class.tok_batch_encode = tok_batch_encode

@@ -1,0 +1,68 @@
+"""The `language_id` filter, and the language metrics of the responses that it has described."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lm_eval.api.filter import Filter
+
+from steer_eval.scoring.degeneracy import has_loop, is_one_word
+from steer_eval.scoring.language import (
+    THRESHOLD,
+    UNDETERMINED,
+    Detection,
+    LanguageIdentifier,
+    load_identifier,
+)
+
+
+class Response(dict[str, Any]):
+    """A response's `text`, `language`, `score`, `loop` and `one_word`."""
+
+    def __str__(self) -> str:
+        """lm-eval writes filtered responses to its sample files as strings; these parse as JSON."""
+        return json.dumps(self, ensure_ascii=False)
+
+
+class LanguageId(Filter):
+    """Turns each response into its language code (`und` at a score of 0.5 or less), or into a `Response`."""
+
+    def __init__(self, lid_model: str | None = None, details: bool = False) -> None:
+        self.lid_model, self.details = lid_model, details
+
+    def apply(self, resps: Iterable[Any], docs: Sequence[Mapping[str, Any]]) -> list[Any]:
+        """Takes each document's responses as a list, or as the one string that `take_first` leaves."""
+        identifier = load_identifier(self.lid_model or (docs[0].get("lid_model") if docs else None))
+        return [
+            self._read(texts, identifier)
+            if isinstance(texts, str)
+            else [self._read(text, identifier) for text in texts]
+            for texts in resps
+        ]
+
+    def _read(self, text: str, identifier: LanguageIdentifier) -> Response | str:
+        found = identifier.detect(text)
+        if not self.details:
+            return found.language if found.score > THRESHOLD else UNDETERMINED
+        return Response(
+            text=text,
+            language=found.language,
+            score=found.score,
+            loop=has_loop(text),
+            one_word=is_one_word(text),
+        )
+
+
+def first_line(resps: Iterable[Sequence[str]], docs: object) -> list[list[str]]:
+    """The first line that has text on it."""
+    return [[text.strip().partition("\n")[0].strip() for text in texts] for texts in resps]
+
+
+def language_metrics(doc: Mapping[str, Any], results: Sequence[Response]) -> dict[str, Any]:
+    (response,) = results
+    in_target = Detection(response["language"], response["score"]).is_language(doc["language"])
+    return {
+        "lang_acc": float(in_target),
+        "clean_lang_acc": float(in_target and not response["loop"] and not response["one_word"]),
+        "loop_rate": float(response["loop"]),
+    }

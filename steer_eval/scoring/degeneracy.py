@@ -1,0 +1,64 @@
+"""Replies that fastText accepts but that are not real text: loops and single words."""
+
+import re
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_UNSPACED_RUN = regex.compile(rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{M}}]]+")
+# A unit is a word, a Chinese character, a run of one kana script, or a number.
+_UNIT = regex.compile(
+    r"(?V1)[[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}ー]]+|\p{Han}|\p{Hiragana}+|[\p{Katakana}ー]+|\d[\d.,]*"
+)
+_CHARACTERS_PER_WORD = 3
+
+_SYMBOL_RUN = re.compile(r"[\W_]{20,}")
+_SYMBOL_LOOP = re.compile(r"(.{1,4}?)\1{19}")
+_LETTER_LOOP = re.compile(r"(\D)\1{7}|(\D{2,3})\2{3}|(\D{4,40}?)\3{2}")
+_DIGIT_LOOP = re.compile(r"(.{1,4}?)\1{15}")
+_BACK_TO_BACK = re.compile(r"(.)\1{3}|(.{2,40}?)\2{2}", re.DOTALL)
+_MOST_REPEATED_TRIGRAMS = 1 / 3
+
+
+def is_one_word(text: str) -> bool:
+    """Fewer than two different words. In a script without spaces, three characters count as a word."""
+    unspaced = sum(map(len, _UNSPACED_RUN.findall(text)))
+    needed = 2 - unspaced // _CHARACTERS_PER_WORD
+    words: set[str] = set()
+    for chunk in (_UNSPACED_RUN.sub(" ", text) if unspaced else text).split():
+        if len(words) >= needed:
+            break
+        if letters := "".join(filter(str.isalpha, chunk)):
+            words.add(letters.casefold())
+    return len(words) < needed
+
+
+def has_loop(text: str) -> bool:
+    """Whether characters, words or phrases repeat as they do when a model is stuck."""
+    units = _UNIT.findall(text.casefold())
+    return _mostly_repeats(units) or _repeats_back_to_back(units) or _repeats_characters(text, units)
+
+
+def _mostly_repeats(units: list[str]) -> bool:
+    """One word and nothing else, or over a third of the word trigrams seen before. Counters are ignored."""
+    words = [unit for unit in units if not unit[0].isdigit()]
+    if len(words) >= 3 and len(set(words)) == 1:
+        return True
+    trigrams = list(zip(words, words[1:], words[2:], strict=False))
+    return len(trigrams) - len(set(trigrams)) > _MOST_REPEATED_TRIGRAMS * len(trigrams)
+
+
+def _repeats_back_to_back(units: list[str]) -> bool:
+    """A unit four times in a row, or a phrase three times."""
+    trigrams = list(zip(units, units[1:], units[2:], strict=False))
+    if len(trigrams) == len(set(trigrams)):
+        return False
+    letters = {unit: chr(number) for number, unit in enumerate(dict.fromkeys(units))}
+    return bool(_BACK_TO_BACK.search("".join(map(letters.__getitem__, units))))
+
+
+def _repeats_characters(text: str, units: list[str]) -> bool:
+    """A loop inside one word or number, or of punctuation."""
+    return any(
+        (_DIGIT_LOOP if unit[0].isdigit() else _LETTER_LOOP).search(unit) for unit in units if len(unit) >= 8
+    ) or any(_SYMBOL_LOOP.search("".join(run.split())) for run in _SYMBOL_RUN.findall(text))

@@ -1,0 +1,56 @@
+"""sacrebleu's BLEU and chrF, split into per-sentence statistics and a score of their sum."""
+
+import functools
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from steer_eval.scoring.corpus import CorpusMetric, Statistics
+
+# sacrebleu's default, 13a, splits at spaces only, and would score these languages near zero.
+_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab"} | dict.fromkeys(("ko", "th", "lo", "km", "my"), "char")
+_CHRF = CHRF(references=[[""]])
+
+
+def bleu_tokenizer(language: str) -> str:
+    return _TOKENIZERS.get(language, "13a")
+
+
+def bleu_statistics(hypothesis: str, reference: str, tokenizer: str) -> list[int]:
+    return _statistics(_bleu(tokenizer), hypothesis, reference)
+
+
+def chrf_statistics(hypothesis: str, reference: str) -> list[int]:
+    return _statistics(_CHRF, hypothesis, reference)
+
+
+@CorpusMetric
+def bleu(totals: Statistics) -> float:
+    return _bleu("13a")._compute_score_from_stats([int(total) for total in totals]).score
+
+
+@CorpusMetric
+def chrf(totals: Statistics) -> float:
+    return _CHRF._compute_score_from_stats([int(total) for total in totals]).score
+
+
+def signatures(tokenizer: str) -> dict[str, str]:
+    return {
+        "bleu_signature": str(_bleu(tokenizer).get_signature()),
+        "chrf_signature": str(_CHRF.get_signature()),
+    }
+
+
+@functools.cache
+def _bleu(tokenizer: str) -> BLEU:
+    # sacrebleu gives no signature until it has seen how many references there are.
+    return BLEU(tokenize=tokenizer, references=[[""]])
+
+
+def _statistics(metric: BLEU | CHRF, hypothesis: str, reference: str) -> list[int]:
+    (counts,) = metric._extract_corpus_statistics([_one_line(hypothesis)], [[_one_line(reference)]])
+    return counts
+
+
+def _one_line(text: str) -> str:
+    # 13a joins words across "-\n", and MeCab stops reading at a NUL.
+    return text.replace("\n", " ").replace("\0", " ")

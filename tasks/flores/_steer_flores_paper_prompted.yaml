@@ -1,0 +1,13 @@
+group: steer_flores_paper_prompted
+task:
+  - steer_flores_de_prompted
+  - steer_flores_es_prompted
+  - steer_flores_fr_prompted
+  - steer_flores_ja_prompted
+  - steer_flores_zh_prompted
+aggregate_metric_list:
+  - {metric: lang_acc, weight_by_size: false, filter_list: [first_line, full]}
+  - {metric: clean_lang_acc, weight_by_size: false, filter_list: [first_line, full]}
+  - {metric: loop_rate, weight_by_size: false, filter_list: [first_line, full]}
+metadata:
+  version: 1.0

@@ -1,0 +1,21 @@
+group: steer_flores_prompted
+task:
+  - steer_flores_ar_prompted
+  - steer_flores_de_prompted
+  - steer_flores_es_prompted
+  - steer_flores_fr_prompted
+  - steer_flores_hi_prompted
+  - steer_flores_it_prompted
+  - steer_flores_ja_prompted
+  - steer_flores_ko_prompted
+  - steer_flores_nl_prompted
+  - steer_flores_pt_prompted
+  - steer_flores_ru_prompted
+  - steer_flores_sw_prompted
+  - steer_flores_zh_prompted
+aggregate_metric_list:
+  - {metric: lang_acc, weight_by_size: false, filter_list: [first_line, full]}
+  - {metric: clean_lang_acc, weight_by_size: false, filter_list: [first_line, full]}
+  - {metric: loop_rate, weight_by_size: false, filter_list: [first_line, full]}
+metadata:
+  version: 1.0

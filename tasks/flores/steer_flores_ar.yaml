@@ -1,0 +1,3 @@
+include: _flores_yaml
+task: steer_flores_ar
+dataset_kwargs: {language: ar, name: Arabic}

@@ -1,0 +1,3 @@
+include: _flores_yaml
+task: steer_flores_de
+dataset_kwargs: {language: de, name: German}

@@ -1,0 +1,6 @@
+include: _flores_yaml
+task: steer_flores_en
+dataset_kwargs:
+  language: en
+  name: English
+  sources: {de: German, es: Spanish, fr: French, ja: Japanese, zh: Chinese}

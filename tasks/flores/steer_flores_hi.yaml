@@ -1,0 +1,3 @@
+include: _flores_yaml
+task: steer_flores_hi
+dataset_kwargs: {language: hi, name: Hindi}

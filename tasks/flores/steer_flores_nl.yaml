@@ -1,0 +1,3 @@
+include: _flores_yaml
+task: steer_flores_nl
+dataset_kwargs: {language: nl, name: Dutch}
