@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,15 @@ MAX_TEXT_BYTES = 512 * MB
 MAX_TABLE_BYTES = 256 * MB
 MAX_SETTINGS_BYTES = 4 * MB
 MAX_TITLE_LINES = 50
+
+
+@contextmanager
+def located(where: str | Path) -> Iterator[None]:
+    """Begin the message of any `SteerEvalError` from the block with the file, line or part it is about."""
+    try:
+        yield
+    except SteerEvalError as error:
+        raise SteerEvalError(f"{where}: {error}") from error.__cause__
 
 
 def existing_file(path: str | Path, limit: int) -> Path:

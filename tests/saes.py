@@ -1,8 +1,10 @@
 """Tiny random SAEs, saved by sae-lens itself."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from tests.models import WIDTH
 
@@ -35,3 +37,18 @@ def tiny_sae_folder(path, layers=(1, 2), d_in=WIDTH, hook="hook_resid_post", mod
         sae = tiny_sae(f"blocks.{layer}.{hook}", d_in, **{"seed": layer, **settings, "metadata": metadata})
         sae.save_model(Path(path) / f"layer_{layer}")
     return str(path)
+
+
+def sparsify_folder(path, hookpoint="layers.1", d_in=WIDTH, **settings):
+    """Save an SAE as the sparsify library does, under `path/hookpoint`, and return its tensors."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"encoder.weight": (2 * d_in, d_in), "encoder.bias": (2 * d_in,)}
+    shapes |= {"W_dec": (2 * d_in, d_in), "b_dec": (d_in,)}
+    tensors = {name: 0.3 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    config = {"expansion_factor": 2, "normalize_decoder": True, "num_latents": 0, "k": 8, "d_in": d_in}
+    folder = Path(path) / hookpoint
+    folder.mkdir(parents=True)
+    (folder / "cfg.json").write_text(json.dumps(config | settings))
+    (folder.parent / "config.json").write_text(json.dumps({"model": "EleutherAI/pythia-70m"}))
+    save_file(tensors, folder / "sae.safetensors")
+    return tensors

@@ -1,5 +1,6 @@
 """One SAE in memory: where it reads the model, its encoder and its directions."""
 
+import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class LoadedSae:
     """[d_sae, d_in]: what one unit of each feature adds to the reconstruction."""
     model_name: str | None = None
     neuronpedia_id: str | None = None
+    decoder_bias: Tensor | None = None
 
     @property
     def layer(self) -> int | None:
@@ -61,7 +63,7 @@ class LoadedSae:
 
     def directions(self, indices: Iterable[int]) -> Tensor:
         """[len(indices), d_in], on the SAE's device."""
-        rows = [int(index) for index in indices]
+        rows = list(map(operator.index, indices))
         for index in rows:
             if not 0 <= index < self.d_sae:
                 feature = index if self.layer is None else f"{self.layer}/{index}"
@@ -103,7 +105,9 @@ def from_sae_lens(sae: Any, name: str, site: str | None = None) -> LoadedSae:
         and not _NEVER_CENTRED.search(metadata.model_name or ""),
         normalization=config.normalize_activations,
     )
-    return LoadedSae(name, site, encoder, decoder, metadata.model_name, metadata.neuronpedia_id)
+    return LoadedSae(
+        name, site, encoder, decoder, metadata.model_name, metadata.neuronpedia_id, weights["b_dec"]
+    )
 
 
 def _why_unusable(config: Any, site: str | None, processing: dict[str, Any]) -> str | None:

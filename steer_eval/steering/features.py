@@ -52,7 +52,7 @@ def parse_features(spec: Any) -> list[Term]:
 
 def features_of(sae: LoadedSae, weights: Mapping[int, float], action: str) -> Features:
     """The edit that gives these weights to an SAE's features. It keeps no more of the SAE than it needs."""
-    indices = tuple(map(int, weights))
+    indices = tuple(weights)
     directions = sae.directions(indices)
     encoder = None
     if action != "add" or sae.encoder.normalization != "none":

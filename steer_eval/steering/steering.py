@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from torch import Tensor
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.encoder import content_hash
 from steer_eval.sae.loaded import LoadedSae
-from steer_eval.steering.edits import Edit, Features, Neurons, Vector, finite, one_of
+from steer_eval.steering.edits import Edit, Features, Neurons, Projection, Vector, finite, one_of
 from steer_eval.steering.features import features_of, resolve_features
 from steer_eval.steering.sites import resid_post
 
@@ -55,12 +56,12 @@ class Steering:
         """From `LAYER/INDEX@WEIGHT`, `INDEX@WEIGHT` or Neuronpedia ids, joined by `+` or in a list."""
         positions = one_of("positions", "all" if positions is None else positions, POSITIONS)
         edits, models = resolve_features(spec, sae, sae_id, strength, "add" if action is None else action)
-        return cls(edits, positions, _made_for(models))
+        return cls(edits, positions, made_for(models))
 
     @classmethod
     def from_sae(cls, sae: LoadedSae, weights: Mapping[int, float], action: str = "add") -> "Steering":
         """From an SAE in memory and a weight for each feature index. To ablate, give weights of 0."""
-        return cls((features_of(sae, weights, action),), provenance=_made_for([sae.model_name]))
+        return cls((features_of(sae, weights, action),), provenance=made_for([sae.model_name]))
 
     @classmethod
     def from_vector(cls, site: str | int, vector: Tensor) -> "Steering":
@@ -152,7 +153,7 @@ class Steering:
         notes = {key: value for key, value in self.provenance.items() if other.provenance.get(key) == value}
         if self.provenance.get("name") or other.provenance.get("name"):
             notes["name"] = f"{self.name}+{other.name}"
-        notes |= _made_for([*self._models, *other._models])
+        notes |= made_for([*self._models, *other._models])
         return Steering(self.edits + other.edits, self.positions, notes)
 
     def __eq__(self, other: object) -> bool:
@@ -181,7 +182,8 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _made_for(models: list[Any]) -> dict[str, Any]:
+def made_for(models: list[Any]) -> dict[str, Any]:
+    """The provenance that names these models, each once."""
     distinct = list({_model_key(model): model for model in models if model}.values())
     return {"model": distinct[0] if len(distinct) == 1 else distinct} if distinct else {}
 
@@ -195,6 +197,10 @@ def _model_key(name: str) -> str:
 
 def _refuse_double_clamps(edits: tuple[Edit, ...]) -> None:
     """Edits are summed, so two that each set one value would leave it at neither."""
+    projections = [(e.site, content_hash(e.direction)) for e in edits if isinstance(e, Projection)]
+    for (site, _), count in Counter(projections).items():
+        if count > 1:
+            raise SteerEvalError(f"one direction at {site} is clamped twice")
     setters = [e for e in edits if isinstance(e, Neurons) or (isinstance(e, Features) and e.action != "add")]
     for _, group in itertools.groupby(sorted(setters, key=lambda edit: edit.site), lambda edit: edit.site):
         for a, b in itertools.combinations(group, 2):

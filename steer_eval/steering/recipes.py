@@ -1,0 +1,125 @@
+"""Hand-written steerings in YAML or JSON: the model arguments, and parts that add up."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.steering.arguments import from_model_args
+from steer_eval.steering.edits import Neurons, finite
+from steer_eval.steering.features import parse_features
+from steer_eval.steering.sites import resid_post
+from steer_eval.steering.steering import Steering
+from steer_eval.userfiles import located, read_yaml
+
+FORMAT = 1
+_NOTES = ("name", "model", "description")
+# For each kind of part, the keys that go with it.
+_PARTS = {
+    "feature": ("sae", "sae_id", "action"),
+    "steering": (),
+    "vector": ("layer", "site"),
+    "neurons": ("layer", "site"),
+}
+ReadFile = Callable[[Path], Steering]
+
+
+def read_recipe(path: Path, read_file: ReadFile) -> Steering:
+    recipe = read_yaml(path)
+    with located(path):
+        recipe = _mapping(recipe)
+        if (version := recipe.pop("format", FORMAT)) != FORMAT:
+            raise SteerEvalError(f"it has format {version!r}, and this version reads {FORMAT}")
+        notes = {key: recipe.pop(key) for key in _NOTES if key in recipe}
+        positions = recipe.pop("positions", None)
+        if "parts" in recipe:
+            steering = _sum(recipe, path.parent, read_file, positions)
+        else:
+            steering = _part(recipe, path.parent, read_file, positions)
+        return steering.with_provenance(**notes)
+
+
+def _sum(recipe: dict[str, Any], folder: Path, read_file: ReadFile, positions: str | None) -> Steering:
+    _only(recipe, ["parts", "sae", "sae_id", "strength"])
+    if not isinstance(recipe["parts"], list) or not recipe["parts"]:
+        raise SteerEvalError("parts must be a list with at least one part")
+    shared = {key: recipe[key] for key in ("sae", "sae_id") if key in recipe}
+    parts, used = [], False
+    for number, written in enumerate(recipe["parts"], 1):
+        with located(f"part {number}"):
+            part = _mapping(written)
+            terms = parse_features(part["feature"]) if "feature" in part else []
+            if "sae" not in part and any(not isinstance(term.place, str) for term in terms):
+                part, used = shared | part, True
+            parts.append(_part(part, folder, read_file, positions))
+    if shared and not used:
+        raise SteerEvalError(f"no part uses the recipe's {' and '.join(shared)}")
+    total = reduce(operator.add, parts)
+    return total.scaled(recipe["strength"]) if "strength" in recipe else total
+
+
+def _part(part: dict[str, Any], folder: Path, read_file: ReadFile, positions: str | None) -> Steering:
+    kinds = [kind for kind in _PARTS if kind in part]
+    if len(kinds) != 1:
+        _only(part, [*_PARTS, "parts", "strength", *(key for keys in _PARTS.values() for key in keys)])
+        raise SteerEvalError(f"give exactly one of {', '.join(_PARTS)}; list several under parts")
+    kind = kinds[0]
+    _only(part, [kind, *_PARTS[kind], "strength", "description"])
+    if kind == "feature":
+        arguments = {key: value for key, value in part.items() if key != "description"}
+        if "sae" in part:
+            arguments["sae"] = _beside(folder, str(part["sae"]))
+    else:
+        if kind == "steering":
+            steering = read_file(folder / Path(str(part["steering"])).expanduser())
+        elif kind == "vector":
+            steering = Steering.from_vector(_site(part), part["vector"])
+        else:
+            steering = Steering((_neurons(_site(part), part["neurons"]),))
+        arguments = {"steering": steering, "strength": part.get("strength")}
+    built = from_model_args(**arguments, positions=positions)
+    assert built is not None
+    return built
+
+
+def _beside(folder: Path, sae: str) -> str:
+    """A folder relative to the recipe, never to the working directory; else a release or repository."""
+    local = folder / Path(sae).expanduser()
+    return str(local) if local.exists() or Path(sae).exists() or sae.startswith(".") else sae
+
+
+def _site(part: dict[str, Any]) -> str:
+    if ("layer" in part) == ("site" in part):
+        raise SteerEvalError("give either layer, for a block's output, or site")
+    if "site" in part:
+        return part["site"]
+    if type(part["layer"]) is not int or part["layer"] < 0:
+        raise SteerEvalError(f"layer must be a whole number from 0 up, not {part['layer']!r}")
+    return resid_post(part["layer"])
+
+
+def _neurons(site: str, values: Any) -> Neurons:
+    if not isinstance(values, dict) or not all(str(index).isdecimal() for index in values):
+        raise SteerEvalError("neurons gives a value for each index, as in {12: 0.5, 40: -1}")
+    numbers: Any = [finite(f"the value of neuron {index}", value) for index, value in values.items()]
+    return Neurons(site, None, tuple(map(int, values)), numbers)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise SteerEvalError("expected keys and values, such as `feature: 20/1234@40`")
+    for key in value:
+        if value[key] is None and key not in _NOTES:
+            raise SteerEvalError(f"{key} has no value")
+    return dict(value)
+
+
+def _only(mapping: dict[str, Any], known: list[str]) -> None:
+    for key in mapping:
+        if key not in known:
+            hint = did_you_mean(str(key), {*known, *_NOTES, "positions"} - {key})
+            raise SteerEvalError(
+                f"the key {key!r} has no meaning here{hint or '; known: ' + ', '.join(known)}"
+            )

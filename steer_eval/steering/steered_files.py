@@ -1,0 +1,134 @@
+"""The `.pt` and `.csv` files of lm-eval's own `steered` model. In them, `clamp` sets a projection."""
+
+import difflib
+import pickle
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.sae.loaded import LoadedSae
+from steer_eval.sae.source import open_saes
+from steer_eval.steering.edits import Edit, Head, Projection, Vector, finite, one_of
+from steer_eval.steering.features import features_of
+from steer_eval.steering.saved import MAX_TENSOR_FILE_BYTES
+from steer_eval.steering.steering import Steering, made_for
+from steer_eval.userfiles import MAX_SETTINGS_BYTES, Row, existing_file, located, read_table
+
+_ACTIONS = ("add", "clamp")
+_KEYS = ("steering_vector", "steering_coefficient", "action", "bias", "head_index")
+_REQUIRED = ("sparse_model", "feature_index", "steering_coefficient")
+_COLUMNS = (*_REQUIRED, "loader", "action", "hookpoint", "head_index", "sae_id")
+
+
+def read_pt(path: Path) -> Steering:
+    existing_file(path, MAX_TENSOR_FILE_BYTES)
+    try:
+        config = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise SteerEvalError(
+            f"cannot use {path}: it is not a torch file of only tensors, Python numbers and text. Other "
+            "objects, NumPy's too, are not loaded, because loading them can run code"
+        ) from None
+    except Exception as error:
+        raise SteerEvalError(f"cannot use {path}: it is damaged or not a torch file ({error})") from None
+    if not isinstance(config, dict) or not config or not all(isinstance(v, dict) for v in config.values()):
+        raise SteerEvalError(f"{path} must hold {{hookpoint: {{'steering_vector': ..., 'action': ...}}}}")
+    edits = []
+    for site, entry in config.items():
+        with located(f"{path}, {site}"):
+            edits.append(_pt_edit(site, entry))
+    return Steering(tuple(edits))
+
+
+def _pt_edit(site: str, entry: dict[str, Any]) -> Edit:
+    _refuse_misspelt(list(entry), _KEYS)
+    action = one_of("action", entry.get("action"), _ACTIONS)
+    value = finite("steering_coefficient", entry.get("steering_coefficient", 1.0))
+    vector = _flat("steering_vector", entry.get("steering_vector"))
+    edit: Edit
+    if action == "add":
+        # A bias would be subtracted and then added again.
+        edit = Vector(site, vector).scaled(value)
+    else:
+        edit = Projection(
+            site, vector, value, None if entry.get("bias") is None else _flat("bias", entry["bias"])
+        )
+    return edit if entry.get("head_index") is None else Head(site, entry["head_index"], edit)
+
+
+def _flat(name: str, tensor: Any) -> Tensor:
+    """Without leading dimensions of size 1, which lm-eval broadcasts away."""
+    if not isinstance(tensor, Tensor):
+        raise SteerEvalError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    return tensor.detach().squeeze(tuple(range(tensor.ndim - 1)))
+
+
+class _Line(NamedTuple):
+    where: str
+    action: str
+    site: str
+    feature: int
+    value: float
+    head: int | None
+
+
+def read_csv(path: Path) -> Steering:
+    rows = read_table(path, _REQUIRED, MAX_SETTINGS_BYTES)
+    if not rows:
+        raise SteerEvalError(f"{path} has no rows under its header")
+    with located(path):
+        _refuse_misspelt(list(rows[0]), _COLUMNS)
+    by_sae: dict[tuple[str, str | None], list[_Line]] = defaultdict(list)
+    for row in rows:
+        numbers = row.integer("feature_index"), row.number("steering_coefficient")
+        head = row.integer("head_index") if row.get("head_index") else None
+        with located(row.where):
+            action = one_of("action", row.get("action", "add").lower(), _ACTIONS)
+            line = _Line(row.where, action, row.get("hookpoint", ""), *numbers, head)
+            by_sae[_sae_of(row, path.parent)].append(line)
+
+    edits, models = [], []
+    for names, lines in by_sae.items():
+        with located(lines[0].where):
+            sae = open_saes(*names).load()
+        for line in lines:
+            with located(line.where):
+                edits.append(_csv_edit(sae, line))
+        models.append(sae.model_name)
+        del sae
+    with located(path):
+        return Steering(tuple(edits), provenance=made_for(models))
+
+
+def _sae_of(row: Row, folder: Path) -> tuple[str, str | None]:
+    loader = one_of("loader", row.get("loader", "sparsify").lower(), ("sparsify", "sae_lens"))
+    name = row["sparse_model"]
+    if not name:
+        raise SteerEvalError("sparse_model is empty")
+    # lm-eval looks in the working directory, so that comes first.
+    if not Path(name).exists() and (folder / name).exists():
+        name = str(folder / name)
+    return name, row.get("hookpoint" if loader == "sparsify" else "sae_id") or None
+
+
+def _csv_edit(sae: LoadedSae, line: _Line) -> Edit:
+    site = line.site or sae.site
+    edit: Edit
+    if line.action == "add":
+        edit = replace(features_of(sae, {line.feature: line.value}, "add"), site=site)
+    else:
+        edit = Projection(site, sae.directions([line.feature])[0], line.value, sae.decoder_bias)
+    return edit if line.head is None else Head(site, line.head, edit)
+
+
+def _refuse_misspelt(given: list[Any], known: tuple[str, ...]) -> None:
+    """Notes of the user's own may stay, but a misspelt key would silently give way to a default."""
+    absent = [key for key in known if key not in given]
+    for key in given:
+        if key not in known and (near := difflib.get_close_matches(str(key), absent, n=1, cutoff=0.8)):
+            raise SteerEvalError(f"unknown name {key!r}; did you mean {near[0]!r}?")
