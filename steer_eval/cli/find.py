@@ -1,0 +1,56 @@
+"""`steer-eval find`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from steer_eval.cli.console import out, progress_bars
+from steer_eval.discover.options import FindOptions
+from steer_eval.discover.output import SCORES, new_folder, write_found
+from steer_eval.options import ModelOptions
+
+_LONGEST_PRINTED = 4
+
+
+def _show(found: Sequence[Mapping[str, Any]], output: Path) -> None:
+    # Plain columns: a drawn table would wrap or cut the arguments that are there to be pasted.
+    width = max(len(notes["name"]) for notes in found)
+    out.print(f"{'name':{width}}  {'score':>8}  model argument", style="bold", soft_wrap=True)
+    for notes in found:
+        score = "" if notes["score"] is None else f"{notes['score']:.4g}"
+        argument = f"steering={output / notes['name']}.safetensors"
+        if notes["method"] == "sae" and notes["combined"] <= _LONGEST_PRINTED:
+            argument = f"feature={notes['feature']}"
+        out.print(f"{notes['name']:{width}}  {score:>8}  {argument}", soft_wrap=True)
+
+
+def find(
+    model: ModelOptions,
+    options: FindOptions,
+    output: Annotated[Path, typer.Option(help="A new or empty folder for the steering files.")] = Path(
+        "found"
+    ),
+) -> None:
+    """Find SAE features, mean-difference vectors or neurons for a language, or between two text files."""
+    with new_folder(output) as folder:
+        from steer_eval.discover import find as finding
+        from steer_eval.discover.corpus import read_corpus
+        from steer_eval.harness.model import load_model
+        from steer_eval.sae.source import open_saes
+
+        # A wrong path should not cost the loading of a model.
+        read_corpus(options)
+        if options.sae is not None:
+            open_saes(options.sae, options.sae_id)
+        lm = load_model(model)
+        with progress_bars() as on_progress:
+            steerings = finding.find(lm, options, on_progress)
+        write_found(steerings, options, folder)
+
+    _show([steering.provenance for steering in steerings], output)
+    out.print(f"\nWrote {len(steerings)} steerings and {SCORES} to {output}.", soft_wrap=True)
+    if options.sae is not None:
+        sae_id = f",sae_id={options.sae_id}" if options.sae_id else ""
+        out.print(f"With feature=, also pass sae={options.sae}{sae_id}", soft_wrap=True)

@@ -1,0 +1,123 @@
+"""Settings of `find` and `train-sae`."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from steer_eval.options import Options
+from steer_eval.sae.options import SaeOptions
+
+OTHERS = "others"
+Pooling = Literal["median", "mean"]
+
+
+def _distinct(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return None if value is None else [item for place, item in enumerate(items) if item not in items[:place]]
+
+
+class CorpusOptions(Options):
+    """Which texts the model reads, and at which layers."""
+
+    corpus: str = "flores"
+    """flores, sample (packaged, model-written), or your own parallel text: a folder of LANGUAGE.txt files,
+    or a table with a column for each language."""
+    languages: tuple[str, ...] = Field(("en", "de", "es", "fr", "ja", "zh"), min_length=1)
+    """The corpus's languages to read."""
+    split: Literal["dev", "train", "all"] = "dev"
+    """dev leaves the test split unseen. all is for your own text, if you evaluate on other text."""
+    sentences: PositiveInt | None = None
+    """Read at most this many sentences a language or file, evenly spaced. Default: all."""
+    layers: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    """Blocks, counted from 0. Default: those that have an SAE if one is named, otherwise all."""
+    batch_tokens: PositiveInt = 2048
+    """Tokens in each forward pass."""
+
+    _lists = field_validator("languages", "layers", mode="before")(_distinct)
+
+    def _refuse_corpus(self, instead: str, *also: str) -> None:
+        for name in ("corpus", "languages", "split", *also):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no meaning with {instead}; leave it out")
+
+
+class FindOptions(CorpusOptions):
+    """What to look for."""
+
+    methods: tuple[Literal["sae", "mean_diff", "neurons", "random"], ...] = Field(("sae",), min_length=1)
+    """They share one pass over the corpus. random adds a control for each sae and mean_diff steering."""
+    sae: str | None = None
+    """A sae-lens release, a folder with one SAE, or a folder of such folders."""
+    sae_id: str | None = None
+    """An id or pattern that chooses among several SAEs a layer."""
+    targets: tuple[str, ...] | None = Field(None, min_length=1)
+    """The languages to steer towards. Default: all of languages."""
+    against: tuple[str, ...] = Field((OTHERS,), min_length=1)
+    """What sae and mean_diff subtract from the target: others (the paper's mean of the other languages), or
+    one language, such as en."""
+    pooling: tuple[Pooling, ...] = Field(("median",), min_length=1)
+    """How a feature's activations over a sentence become one number. The paper takes the median."""
+    top: NonNegativeInt = 3
+    """Single features for each layer and language."""
+    combine: tuple[PositiveInt, ...] = ()
+    """For each of these numbers, also a steering that adds that many of the best features together."""
+    neurons: PositiveInt = 1000
+    """Neurons taken from each end of the ranking, across the whole model whatever layers says."""
+    neuron_sentences: PositiveInt = 500
+    """Sentences a language that rank the neurons."""
+    positive: Path | None = None
+    """Instead of a corpus: a file of texts to steer towards, one a line, on any subject."""
+    negative: Path | None = None
+    """The file of texts that positive is compared with."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Fixes the random directions."""
+
+    _more_lists = field_validator("methods", "targets", "against", "pooling", "combine", mode="before")(
+        _distinct
+    )
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        if "sae" in self.methods and self.sae is None:
+            raise ValueError(
+                "the method sae needs sae, a release or a folder; make one with `steer-eval train-sae`, "
+                "or set methods to mean_diff or neurons"
+            )
+        if "sae" not in self.methods and (self.sae or self.sae_id or self.combine):
+            raise ValueError("sae, sae_id and combine need sae among the methods")
+        if "sae" in self.methods and not (self.top or self.combine):
+            raise ValueError("top is 0 and combine is empty, so no feature would be kept")
+        if "random" in self.methods and not {"sae", "mean_diff"} & set(self.methods):
+            raise ValueError("random copies another steering's norm; add sae or mean_diff to the methods")
+        return self
+
+    @model_validator(mode="after")
+    def _check_texts(self) -> Self:
+        if (self.positive is None) != (self.negative is None):
+            raise ValueError("give both positive and negative")
+        if self.positive is not None:
+            self._refuse_corpus("positive and negative", "targets", "against")
+        if not 2 <= len(self.languages) <= 256:
+            raise ValueError("languages: a comparison takes from 2 to 256 languages")
+        for language in (*(self.targets or ()), *(name for name in self.against if name != OTHERS)):
+            if language not in self.languages:
+                raise ValueError(f"{language!r} is not among the languages: {', '.join(self.languages)}")
+        if len(self.against) == 1 and self.against[0] in (self.targets or ()):
+            raise ValueError(f"{self.against[0]!r} cannot be compared with itself; add {OTHERS} to against")
+        return self
+
+
+class TrainOptions(SaeOptions, CorpusOptions):
+    """What to train SAEs on."""
+
+    texts: tuple[Path, ...] = Field((), json_schema_extra={"verbatim": True})
+    """Instead of a corpus: files with one text a line. Repeat the flag for each."""
+
+    _more_lists = field_validator("texts", mode="before")(_distinct)
+
+    @model_validator(mode="after")
+    def _check_texts(self) -> Self:
+        if self.texts:
+            self._refuse_corpus("texts")
+        return self
