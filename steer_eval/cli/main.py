@@ -9,6 +9,8 @@ from steer_eval.cli.console import err
 from steer_eval.errors import SteerEvalError
 
 COMMANDS: list[str] = [
+    "find",
+    "train-sae",
 ]
 
 app = typer.Typer(
