@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.userfiles import read_text
+from steer_eval.userfiles import read_lines
 
 
 def read_aligned(files: Mapping[str, Path]) -> tuple[dict[str, str], ...]:
-    """A row for each line, keyed like `files`. Files that may have slipped against each other are refused."""
-    # Not splitlines(), which also breaks at U+2028, U+0085 and form feeds inside a sentence.
-    lines = {key: read_text(path).rstrip().split("\n") for key, path in files.items()}
+    """A row, keyed like `files`, for each line with text. Files that may be out of step are refused."""
+    lines = {key: read_lines(path) for key, path in files.items()}
     for key, path in files.items():
-        if lines[key] == [""]:
+        while lines[key] and not lines[key][-1].strip():
+            lines[key].pop()
+        if not lines[key]:
             raise SteerEvalError(f"{path} is empty")
     if len({len(column) for column in lines.values()}) > 1:
         counts = ", ".join(f"{path} has {len(lines[key])}" for key, path in files.items())
@@ -27,4 +28,4 @@ def read_aligned(files: Mapping[str, Path]) -> tuple[dict[str, str], ...]:
                 f"line {number} of {files[blank[0]]} is blank but has text in another language, "
                 "so the files may be out of step. Fill it in, or remove that line from every file"
             )
-    return rows
+    return tuple(row for row in rows if any(row.values()))

@@ -14,6 +14,7 @@ from steer_eval.userfiles import MAX_TITLE_LINES, read_lines, read_table
 SAMPLE_FOLDER = Path(__file__).parent / "sample"
 SAMPLE_SPLITS = ("train",) * 120 + ("validation",) * 30 + ("test",) * 50
 UNIONS = {"dev": ("train", "validation"), "all": SPLITS}
+TEXT_SUFFIXES = (".txt", ".dev", ".devtest")
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
@@ -134,7 +135,11 @@ def _records(path: Path, language: str, codes: Mapping[str, str]) -> Sequence[Ma
 
 
 def _text_files(folder: Path) -> dict[str, Path]:
-    return {path.stem: path for path in folder.glob("*.txt")}
+    files: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in TEXT_SUFFIXES and files.setdefault(path.stem, path) != path:
+            raise SteerEvalError(f"{folder} has both {files[path.stem].name} and {path.name}; keep one")
+    return files
 
 
 def _find_columns(

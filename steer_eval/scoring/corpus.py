@@ -19,6 +19,10 @@ class CorpusMetric:
     def __call__(self, examples: Sequence[Statistics]) -> float:
         return float(self.of_totals(np.sum(examples, axis=0).tolist()))
 
+    def __reduce__(self) -> str:
+        """Pickled and copied by name, like the function that it replaces."""
+        return self.of_totals.__qualname__
+
     def standard_error(self, examples: Sequence[Statistics]) -> float:
         """The jackknife estimate. It draws nothing at random, and for a mean it is the usual s/√n."""
         rows = np.asarray(examples)

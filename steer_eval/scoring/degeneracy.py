@@ -17,7 +17,7 @@ _SYMBOL_LOOP = re.compile(r"(.{1,4}?)\1{19}")
 _LETTER_LOOP = re.compile(r"(\D)\1{7}|(\D{2,3})\2{3}|(\D{4,40}?)\3{2}")
 _DIGIT_LOOP = re.compile(r"(.{1,4}?)\1{15}")
 _BACK_TO_BACK = re.compile(r"(.)\1{3}|(.{2,40}?)\2{2}", re.DOTALL)
-_MOST_REPEATED_TRIGRAMS = 1 / 3
+_MOST_REPEATED_TRIGRAMS = 0.3
 
 
 def is_one_word(text: str) -> bool:
@@ -40,7 +40,7 @@ def has_loop(text: str) -> bool:
 
 
 def _mostly_repeats(units: list[str]) -> bool:
-    """One word and nothing else, or over a third of the word trigrams seen before. Counters are ignored."""
+    """One word and nothing else, or over 30% of the word trigrams seen before. Counters are ignored."""
     words = [unit for unit in units if not unit[0].isdigit()]
     if len(words) >= 3 and len(set(words)) == 1:
         return True

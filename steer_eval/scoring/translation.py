@@ -4,6 +4,7 @@ import functools
 
 from sacrebleu.metrics import BLEU, CHRF
 
+from steer_eval.errors import SteerEvalError
 from steer_eval.scoring.corpus import CorpusMetric, Statistics
 
 # sacrebleu's default, 13a, splits at spaces only, and would score these languages near zero.
@@ -42,6 +43,8 @@ def signatures(tokenizer: str) -> dict[str, str]:
 
 @functools.cache
 def _bleu(tokenizer: str) -> BLEU:
+    if tokenizer not in BLEU.TOKENIZERS:
+        raise SteerEvalError(f"bleu_tokenizer {tokenizer!r} is not one of {', '.join(BLEU.TOKENIZERS)}")
     # sacrebleu gives no signature until it has seen how many references there are.
     return BLEU(tokenize=tokenizer, references=[[""]])
 

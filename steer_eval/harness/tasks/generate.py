@@ -63,12 +63,15 @@ def _teach_start_token(model_class: Any) -> None:
 
     @functools.wraps(encode)
     def tok_batch_encode(self: Any, strings: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        starts = [text for text in strings if isinstance(text, StartToken)]
-        if len(starts) < len(strings):
+        starts = {row: text for row, text in enumerate(strings) if isinstance(text, StartToken)}
+        if not starts:
             return encode(self, strings, *args, **kwargs)
         # All splits have the same prompt, so under one seed they would be the same samples.
-        torch.manual_seed(zlib.crc32(f"{torch.initial_seed()}:{starts[0].example_id}".encode()))
-        tokens = torch.full((len(starts), 1), self.prefix_token_id)
-        return tokens, torch.ones_like(tokens)
+        torch.manual_seed(zlib.crc32(f"{torch.initial_seed()}:{starts[min(starts)].example_id}".encode()))
+        tokens, mask = encode(self, [text or "." for text in strings], *args, **kwargs)
+        rows = list(starts)
+        tokens[rows, -1] = self.prefix_token_id
+        mask[rows, :-1] = 0
+        return (tokens[:, -1:], mask[:, -1:]) if len(rows) == len(strings) else (tokens, mask)
 
     model_class.tok_batch_encode = tok_batch_encode
