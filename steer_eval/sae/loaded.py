@@ -24,6 +24,13 @@ def layer_in(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
+def plausible_neuronpedia_id(neuronpedia_id: str | None, layer: int | None) -> str | None:
+    """The id, unless it names another layer: sae-lens 6.61 gives one Gemma Scope SAE a stranger's id."""
+    match = re.search(r"/(\d+)-", neuronpedia_id or "")
+    # Neuronpedia may count a block's output as the next block's input.
+    return None if match and layer is not None and int(match[1]) - layer not in (0, 1) else neuronpedia_id
+
+
 @dataclass(frozen=True, eq=False)
 class LoadedSae:
     name: str
@@ -105,9 +112,8 @@ def from_sae_lens(sae: Any, name: str, site: str | None = None) -> LoadedSae:
         and not _NEVER_CENTRED.search(metadata.model_name or ""),
         normalization=config.normalize_activations,
     )
-    return LoadedSae(
-        name, site, encoder, decoder, metadata.model_name, metadata.neuronpedia_id, weights["b_dec"]
-    )
+    neuronpedia_id = plausible_neuronpedia_id(metadata.neuronpedia_id, layer_in(site))
+    return LoadedSae(name, site, encoder, decoder, metadata.model_name, neuronpedia_id, weights["b_dec"])
 
 
 def _why_unusable(config: Any, site: str | None, processing: dict[str, Any]) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steer_eval.errors import SteerEvalError, did_you_mean
-from steer_eval.sae.loaded import LoadedSae, from_sae_lens, layer_in
+from steer_eval.sae.loaded import LoadedSae, from_sae_lens, layer_in, plausible_neuronpedia_id
 from steer_eval.userfiles import read_yaml
 
 CONFIG = "cfg.json"
@@ -96,7 +96,7 @@ def open_neuronpedia(source_id: str) -> SaeSource:
         neuronpedia_id: (name, sae_id)
         for name, release in _releases().items()
         for sae_id, neuronpedia_id in release.neuronpedia_id.items()
-        if neuronpedia_id
+        if plausible_neuronpedia_id(neuronpedia_id, layer_in(sae_id))
     }
     if source_id not in known:
         raise SteerEvalError(f"unknown Neuronpedia SAE {source_id!r}{did_you_mean(source_id, known)}")

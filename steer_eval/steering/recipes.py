@@ -6,9 +6,11 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from steer_eval.errors import SteerEvalError, did_you_mean
 from steer_eval.steering.arguments import from_model_args
-from steer_eval.steering.edits import Neurons, finite
+from steer_eval.steering.edits import Neurons, Vector, finite
 from steer_eval.steering.features import parse_features
 from steer_eval.steering.sites import resid_post
 from steer_eval.steering.steering import Steering
@@ -75,7 +77,7 @@ def _part(part: dict[str, Any], folder: Path, read_file: ReadFile, positions: st
         if kind == "steering":
             steering = read_file(folder / Path(str(part["steering"])).expanduser())
         elif kind == "vector":
-            steering = Steering.from_vector(_site(part), part["vector"])
+            steering = Steering((_vector(_site(part), part["vector"]),))
         else:
             steering = Steering((_neurons(_site(part), part["neurons"]),))
         arguments = {"steering": steering, "strength": part.get("strength")}
@@ -95,16 +97,23 @@ def _site(part: dict[str, Any]) -> str:
         raise SteerEvalError("give either layer, for a block's output, or site")
     if "site" in part:
         return part["site"]
-    if type(part["layer"]) is not int or part["layer"] < 0:
+    layer = finite("layer", part["layer"])
+    if layer < 0 or not layer.is_integer():
         raise SteerEvalError(f"layer must be a whole number from 0 up, not {part['layer']!r}")
-    return resid_post(part["layer"])
+    return resid_post(int(layer))
+
+
+def _vector(site: str, values: Any) -> Vector:
+    if not isinstance(values, list):
+        raise SteerEvalError("vector is a list of numbers, as in [0.5, -1]")
+    return Vector(site, torch.tensor([finite("each value of vector", value) for value in values]))
 
 
 def _neurons(site: str, values: Any) -> Neurons:
     if not isinstance(values, dict) or not all(str(index).isdecimal() for index in values):
         raise SteerEvalError("neurons gives a value for each index, as in {12: 0.5, 40: -1}")
-    numbers: Any = [finite(f"the value of neuron {index}", value) for index, value in values.items()]
-    return Neurons(site, None, tuple(map(int, values)), numbers)
+    numbers = [finite(f"the value of neuron {index}", value) for index, value in values.items()]
+    return Neurons(site, None, tuple(map(int, values)), torch.tensor(numbers))
 
 
 def _mapping(value: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import save_file
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.sae.source import open_saes
+from steer_eval.sae.source import open_neuronpedia, open_saes
 from steer_eval.steering.steering import Steering
 from tests.models import WIDTH
 from tests.saes import sparsify_folder, tiny_sae, tiny_sae_folder
@@ -225,6 +225,14 @@ def test_sae_id_settles_a_release_with_several_saes_a_layer():
 def test_saes_that_would_steer_wrongly_are_refused(tmp_path, settings, cause):
     with pytest.raises(SteerEvalError, match=cause):
         open_saes(tiny_sae_folder(tmp_path, [1], **settings)).load(1)
+
+
+def test_a_neuronpedia_id_never_leads_to_another_layer(monkeypatch):
+    ids = get_pretrained_saes_directory()["gemma-scope-2b-pt-res-canonical"].neuronpedia_id
+    monkeypatch.setitem(ids, "layer_2/width_16k/canonical", "gemma-2-2b/20-misfiled")
+    with pytest.raises(SteerEvalError, match="unknown Neuronpedia SAE"):
+        open_neuronpedia("gemma-2-2b/20-misfiled")
+    assert open_neuronpedia("gpt2-small/12-res-jb").id_at(11) == "blocks.11.hook_resid_post"
 
 
 def test_bad_folders_name_the_cause(tmp_path):

@@ -105,7 +105,7 @@ def test_a_recipes_parts_add_up(load, saes, tmp_path):
     steering = load(
         "r.yaml",
         "\ufeffname: no\r\nsae: saes\r\nstrength: 2\r\nparts:\r\n- feature: 1/3@2\r\n"
-        "- {steering: v.safetensors, strength: -1}\r\n- {layer: 2, vector: [1, 2]}\r\n"
+        "- {steering: v.safetensors, strength: -1}\r\n- {layer: 2.0, vector: [1, '2']}\r\n"
         "- {site: layers.0.mlp, neurons: {7: 0.5}, strength: 0.5}\r\n",
     )
     others = Vector("blocks.2.hook_resid_post", [2, 4]), Neurons("layers.0.mlp", None, [7], [0.5])
@@ -136,7 +136,7 @@ def test_a_recipe_never_takes_an_sae_from_the_working_directory(saes, tmp_path, 
         ("parts: [{layer: 1, vector: [1], positions: prompt}]", "part 1: the key 'positions'"),
         ("parts: []", "at least one"),
         ("layer: 1\nvector: [1, .nan]", "finite"),
-        ("layer: 1\nvector: [1, x]", "numbers"),
+        ("layer: 1\nvector: [1, true]", "finite number, not True"),
         ("layer: 1\nvector: [1]\naction: clamp", "'action' has no meaning"),
         ("vector: [1]", "either layer"),
         ("layer: 1\nneurons: [1]", "value for each index"),
