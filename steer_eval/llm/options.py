@@ -1,0 +1,19 @@
+"""How a config names a chat model."""
+
+from steer_eval.options import Options
+
+
+class ChatOptions(Options):
+    """A chat model behind an OpenAI-compatible API."""
+
+    model: str
+    """The model's name at that endpoint, such as gpt-4.1-mini."""
+    url: str | None = None
+    """The API's base URL. Default: OPENAI_BASE_URL, or else OpenAI."""
+    key_env: str | None = None
+    """The environment variable with the key. Default: OPENAI_API_KEY, or STEER_EVAL_API_KEY with a url."""
+
+    def as_metadata(self, role: str) -> dict[str, str]:
+        """The task settings that make this model the `judge` or the `formatter`."""
+        settings = {role: self.model, f"{role}_url": self.url, f"{role}_key_env": self.key_env}
+        return {name: value for name, value in settings.items() if value is not None}

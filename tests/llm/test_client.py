@@ -1,0 +1,160 @@
+import logging
+import threading
+import traceback
+
+import pytest
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.llm import client as chat
+from steer_eval.llm.cache import cache_folder
+from steer_eval.llm.client import any_text, connect
+from steer_eval.llm.transport import RETRIES
+from tests.servers import Http, completion, failure, scripted
+
+
+def say(text):
+    return [{"role": "user", "content": text}]
+
+
+def ask(client, *texts, parse=any_text, max_tokens=8, **settings):
+    replies = client.ask_all([say(text) for text in texts], parse, max_tokens=max_tokens, **settings)
+    return [reply.value for reply in replies]
+
+
+def test_requests_run_together_but_bounded_and_replies_keep_their_order(server):
+    full, running, peaks = threading.Barrier(chat.CONCURRENCY), set(), []
+
+    def script(request):
+        running.add(request.text)
+        peaks.append(len(running))
+        full.wait(timeout=20)
+        running.remove(request.text)
+        return request.text.upper()
+
+    server.script = script
+    texts = [f"text {number}" for number in range(3 * chat.CONCURRENCY)]
+    assert ask(connect("m", server.url), *texts) == [text.upper() for text in texts]
+    assert max(peaks) == chat.CONCURRENCY
+
+
+def test_the_cache_is_per_endpoint_model_and_request(server):
+    client = connect("m", server.url)
+    ask(client, "a", "a")
+    ask(chat.ChatClient(client.endpoint), "a")
+    assert len(server.requests) == 1
+    ask(client, "b")
+    ask(client, "a", temperature=0.5)
+    ask(client, "a", max_tokens=9)
+    ask(connect("other", server.url), "a")
+    assert len(server.requests) == 5
+    with scripted() as second:
+        second.script = lambda request: "second"
+        assert ask(connect("m", second.url), "a") == ["second"]
+
+
+def test_a_damaged_cache_file_is_asked_again(server):
+    ask(connect("m", server.url), "a")
+    (file,) = cache_folder().rglob("*.json")
+    file.write_text('{"rep')
+    assert ask(connect("m", server.url), "a") == ["OK"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        failure(500),
+        failure(400, "too long"),
+        "maybe",
+        completion(None),
+        Http(200, "<html>Sign in</html>"),
+        Http(200, {"choices": []}),
+        Http(200, "{", {"content-type": "application/json"}),
+    ],
+)
+def test_a_fault_is_missing_and_only_that_request_is_repeated(server, fault):
+    client, parse = connect("m", server.url), {"yes": True, "no": False}.get
+    server.script = lambda request: fault if request.text == "bad" else "no"
+    assert ask(client, "good", "bad", parse=parse) == [False, None]
+    server.script, server.requests = lambda request: "yes", []
+    assert ask(client, "good", "bad", parse=parse) == [False, True]
+    assert [request.text for request in server.requests] == ["bad"]
+
+
+def test_rate_limits_are_retried(server):
+    server.script = lambda request: failure(429) if len(server.requests) < 4 else "done"
+    assert ask(connect("m", server.url), "a") == ["done"]
+
+
+def test_an_endpoint_that_keeps_failing_is_left_alone(server):
+    client = connect("m", server.url)
+    ask(client, "cached")
+    server.script = lambda request: failure(503)
+    assert ask(client, *map(str, range(200)), "cached") == [None] * 200 + ["OK"]
+    assert len(server.requests) <= (chat.GIVE_UP_AFTER + chat.CONCURRENCY) * (RETRIES + 1)
+
+
+def test_a_reasoning_models_limits_are_learned_once(server):
+    def script(request):
+        if "max_tokens" in request.body:
+            return failure(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "temperature" in request.body:
+            return failure(400, "Unsupported value: 'temperature' does not support 0 with this model.")
+        return "yes" if request.body["max_completion_tokens"] > 1000 else completion("", "length")
+
+    server.script = script
+    client = connect("reasoner", server.url)
+    client.check()
+    assert ask(client, "a", "b") == ["yes", "yes"]
+    assert len(server.asked) == 2
+    assert client.description == f"reasoner at {server.url} (at its own temperature)"
+
+
+def test_a_model_that_thinks_aloud_gets_room_to_finish(server):
+    server.script = lambda request: (
+        "<think>no?</think>\nyes" if request.body["max_tokens"] > 1000 else completion("<think>no", "length")
+    )
+    assert ask(connect("m", server.url), "a") == ["yes"]
+
+
+def test_check_names_the_cause(server, dead_url, monkeypatch, tmp_path):
+    monkeypatch.setattr(chat, "CHECK_RETRIES", 0)
+    with pytest.raises(SteerEvalError, match="does not answer"):
+        connect("m", dead_url).check()
+    with pytest.raises(SteerEvalError, match="404.*/v1"):
+        connect("m", server.url.removesuffix("/v1")).check()
+    server.script = lambda request: failure(401)
+    with pytest.raises(SteerEvalError, match="needs a key.*STEER_EVAL_API_KEY"):
+        connect("m", server.url).check()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STEER_EVAL_CACHE", str(tmp_path / "file"))
+    with pytest.raises(SteerEvalError, match="cannot write"):
+        connect("m", server.url).check()
+
+
+def test_nothing_meant_for_openai_reaches_another_server(server, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: secret")
+    ask(connect("no key yet", server.url), "a")
+    assert "secret" not in str(server.requests) and "authorization" not in server.requests[0].headers
+
+
+def test_loopback_requests_take_no_proxy_and_follow_no_redirect(server, monkeypatch):
+    with scripted() as other:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", other.url.removesuffix("/v1"))
+        server.script = lambda request: Http(307, "", {"location": f"{other.url}/chat/completions"})
+        assert ask(connect("redirected", server.url), "a") == [None]
+    assert (len(server.requests), other.requests) == (1, [])
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 500])
+def test_a_key_that_the_server_quotes_is_in_no_error_or_log(server, monkeypatch, caplog, status):
+    key = "sk-0123456789"
+    monkeypatch.setenv("STEER_EVAL_API_KEY", key)
+    server.script = lambda request: failure(status, f"bad {request.headers['authorization']}")
+    with caplog.at_level(logging.DEBUG), pytest.raises(SteerEvalError) as caught:
+        connect("m", server.url).check()
+    assert server.requests[0].headers["authorization"] == f"Bearer {key}"
+    assert key not in "".join(traceback.format_exception(caught.value)) + caplog.text
