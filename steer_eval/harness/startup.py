@@ -25,7 +25,7 @@ class _Finder:
             return None
         # Only later finders: an earlier one has declined already, or is itself delegating to us.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 spec.loader = spec.loader and _Loader(spec.loader)
                 return spec

@@ -49,7 +49,7 @@ class LanguageIdentifier:
     def detect(self, text: str) -> Detection:
         """Judges the whole text, as written: cutting or lower-casing it changes the answer."""
         line = " ".join(text.split())
-        labels, scores = self._model.predict(line) if line else ((), ())
+        labels, scores = self._model.predict(line) if line else ([], [])
         if not labels:
             return Detection(UNDETERMINED, 0.0)
         return Detection(self._languages[labels[0]], min(scores[0], 1.0))
