@@ -29,6 +29,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         annotation = list[str] | None
         if isinstance(default, tuple | list):
             default = [str(value) for value in default]
+    elif dict in map(typing.get_origin, typing.get_args(annotation)):
+        annotation = str
     option = typer.Option(help=" ".join(text.split()))
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[annotation, option]

@@ -1,17 +1,30 @@
 """What commands show on the terminal."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress import BarColumn as Bar
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
 
 from steer_eval.progress import OnProgress
 
 # Markup is off because model output and file names are printed as they are.
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def table(title: str | None, *columns: str, show_lines: bool = False) -> Table:
+    """A table whose cells wrap, so that a narrow terminal cuts nothing off."""
+    headers = (Column(name, overflow="fold") for name in columns)
+    return Table(*headers, title=title, title_justify="left", show_lines=show_lines)
+
+
+def printable(text: str) -> str:
+    """Model output without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 @contextmanager

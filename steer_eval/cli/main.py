@@ -1,5 +1,6 @@
 """The `steer-eval` command. Command modules import torch only when they run, which keeps `--help` quick."""
 
+import os
 from importlib import import_module
 
 import typer
@@ -11,6 +12,8 @@ from steer_eval.errors import SteerEvalError
 COMMANDS: list[str] = [
     "find",
     "train-sae",
+    "generate",
+    "sweep",
 ]
 
 app = typer.Typer(
@@ -26,6 +29,8 @@ for _name in COMMANDS:
 
 
 def main() -> None:
+    # Commands show their own progress; lm-eval would add a bar for each task that it builds.
+    os.environ.setdefault("TQDM_DISABLE", "1")
     try:
         app()
     except (SteerEvalError, OSError) as error:

@@ -13,14 +13,17 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from steer_eval.errors import SteerEvalError
+from steer_eval.steering.edits import Edit, Head
 from steer_eval.steering.sites import Location, blocks, decoder, locate
 
 if TYPE_CHECKING:
-    from steer_eval.steering.edits import Edit
     from steer_eval.steering.steering import Steering
 
 # Whether a steering acts on a prompt position, and on a generated one.
 _ACTS_ON = {"all": (True, True), "prompt": (True, False), "generated": (False, True)}
+
+
+_APPLIED: list[Any] = []
 
 
 class StopForward(Exception):
@@ -62,6 +65,10 @@ class _SiteEdits:
         self.shift: Tensor | None = None
         self.scale: Tensor | None = None
         self.others: dict[int, list[Edit]] = defaultdict(list)
+
+    @property
+    def is_affine(self) -> bool:
+        return all(edit.affine(edit.width or 1) is not None for _, edit in self.edits)
 
     def _tabulate(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
@@ -128,7 +135,7 @@ class RowHooks:
     def __enter__(self) -> RowHooks:
         with ExitStack() as handles:
             for location in self.sites:
-                handles.enter_context(tap(location, partial(self._edit, location)))
+                handles.enter_context(tap(location, partial(self.edit, location)))
             self._handles = handles.pop_all()
         return self
 
@@ -138,9 +145,10 @@ class RowHooks:
     def assign(self, owners: Tensor | None, generated: Tensor | None = None) -> None:
         """Say whose each row is, and which positions [rows or 1, positions] predict the continuation.
 
-        With no `owners` nothing is edited. With no `generated` all positions are generated ones.
+        With no `owners` nothing is edited. With no `generated` each row is one generated position.
         """
         self._owners, self._active = owners, None
+        self._positions = 1 if generated is None else generated.shape[1]
         if owners is not None and self._acts_on is not None:
             on_prompt, on_generated = self._acts_on[owners, :1], self._acts_on[owners, 1:]
             self._active = on_generated if generated is None else on_generated.where(generated, on_prompt)
@@ -151,21 +159,30 @@ class RowHooks:
             if location not in self._called:
                 raise SteerEvalError(f"{edits.site}: the model never calls this module; choose another site")
 
-    def _edit(self, location: Location, x: Tensor) -> Tensor | None:
-        if self._owners is None:
-            return None
+    @property
+    def is_static(self) -> bool:
+        """Whether no edit reads a tensor's values on the host, so that a CUDA graph can hold them."""
+        return all(edits.is_affine for edits in self.sites.values())
+
+    def edit(self, location: Location, x: Tensor) -> Tensor:
+        """What the hook at `location` makes of the activation `x`."""
+        if self._owners is None or location not in self.sites:
+            return x
         edits = self.sites[location]
-        if x.dim() not in (2, 3) or (x.dim() == 2 and len(x) % len(self._owners)):
+        # lm-eval's `head_index` is made for activations of the shape [rows, positions, heads, width].
+        by_head = x.dim() == 4 and all(isinstance(edit, Head) for _, edit in edits.edits)
+        flat = x.dim() == 2 and len(x) == len(self._owners) * self._positions
+        if not (x.dim() == 3 or flat or (by_head and x.shape[1] == self._positions)):
             raise SteerEvalError(
                 f"{edits.site}: its activation is not one vector a token; choose another site"
             )
         self._called.add(location)
-        rows = x if x.dim() == 3 else x.unflatten(0, (len(self._owners), -1))
+        rows = x.unflatten(0, (len(self._owners), -1)) if flat else x.flatten(2)
         edited = edits.apply(rows, self._owners.to(x.device))
         if self._active is not None:
             # Under generate, the output layer sees only the last positions.
             edited = edited.where(self._active[:, -rows.shape[1] :, None].to(x.device), rows)
-        return edited.view(x.shape)
+        return edited.reshape(x.shape)
 
 
 def check(model: Any, steering: Steering) -> None:
@@ -174,7 +191,7 @@ def check(model: Any, steering: Steering) -> None:
     with applied(model, steering) as hooks, torch.no_grad():
         # Only a forward pass shows the width of an inner module, and whether the model calls it.
         if any(location.module not in stack for location in hooks.sites):
-            model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device))
+            model(input_ids=torch.zeros((1, 7), dtype=torch.long, device=model.device))
             hooks.require_called()
 
 
@@ -209,4 +226,13 @@ def applied(
 
     # Every way into the model passes the decoder; PEFT goes round hooks on the outer module.
     with hooks, decoder(model).register_forward_pre_hook(before, with_kwargs=True):
-        yield hooks
+        _APPLIED.append(decoder(model))
+        try:
+            yield hooks
+        finally:
+            _APPLIED.remove(decoder(model))
+
+
+def is_applied(model: Any) -> bool:
+    """Whether `model` is inside an `applied` block."""
+    return decoder(model) in _APPLIED

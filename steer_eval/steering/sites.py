@@ -5,7 +5,7 @@ output is edited, such as `model.layers.20.mlp` or, relative to the base model, 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
@@ -32,9 +32,9 @@ class Location:
 
     module: nn.Module
     side: Side
-    layer: int | None
+    layer: int | None = field(default=None, compare=False)
     """The block that it is in; None outside the blocks."""
-    width: int | None
+    width: int | None = field(default=None, compare=False)
     """The activation's last dimension, where the model states it."""
 
 
@@ -86,7 +86,7 @@ def locate(model: Any, site: str) -> Location:
         module, side = _hooked_module(stack[layer], hook[1], site)
     else:
         module, side = _named_module(model, site), "output"
-        layer = next((i for i, block in enumerate(stack) if module in block.modules()), None)
+        layer = layer if layer is not None and module in stack[layer].modules() else None
 
     if layer is not None and module is stack[layer]:
         return Location(module, side, layer, hidden)

@@ -1,0 +1,49 @@
+"""`steer-eval sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steer_eval.cli.console import out, progress_bars, table
+from steer_eval.harness.options import TaskOptions
+from steer_eval.options import ModelOptions
+from steer_eval.search.options import CandidateOptions, SweepOptions
+
+_SHOWN = 10
+
+
+def sweep(
+    model: ModelOptions,
+    candidates: CandidateOptions,
+    options: SweepOptions,
+    task_options: TaskOptions,
+    output: Annotated[Path, typer.Option(help="Where results go. A rerun continues from it.")] = Path(
+        "runs/sweeps"
+    ),
+) -> None:
+    """Try many steerings on a task, and report the best on held-out examples."""
+    from steer_eval.harness.model import load_model
+    from steer_eval.search import sweep as search
+    from steer_eval.search.candidates import layers_of
+
+    with progress_bars() as on_progress:
+        found = search.sweep(load_model(model), candidates, options, output, task_options, on_progress)
+
+    ranking = table(f"Chosen on {options.select_split}", "candidate", "layers", "examples", "objective")
+    for standing in found.standings[:_SHOWN]:
+        if steering := standing.steering:
+            layers = layers_of(steering)
+            span = ",".join(map(str, layers)) if len(layers) < 4 else f"{layers[0]}-{layers[-1]}"
+            score = "failed" if standing.failure else f"{standing.score:.3f}"
+            ranking.add_row(steering.name, span, str(standing.examples), score)
+    failed = sum(standing.failure is not None for standing in found.standings)
+    out.print(ranking, f"{len(found.standings)} candidates, {failed} failed")
+
+    title = f"The winner on {options.test_split}, {found.test_examples} examples"
+    held_out = table(title, "metric", "unsteered", "winner", "gain", "95% interval")
+    for key, each in found.held_out.items():
+        values = f"{each.unsteered.value:.3f}", f"{each.winner.value:.3f}", f"{each.gain.value:+.3f}"
+        held_out.add_row(key, *values, f"{each.gain.low:+.3f} to {each.gain.high:+.3f}")
+    out.print(held_out)
+    out.print(f"Wrote winner.safetensors, sweep.json and lm-eval's files to {found.folder}", soft_wrap=True)

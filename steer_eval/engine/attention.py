@@ -1,0 +1,142 @@
+"""Attention over the engine's token layouts, plugged into transformers' attention interface.
+
+The model's own blocks compute queries, keys and values, and its own mask rule says which positions see
+which. Only where the tokens lie in memory is the engine's business.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from steer_eval.engine.packing import Group, Pack
+
+IMPLEMENTATION = "steer_eval"
+
+
+@dataclass(frozen=True, eq=False)
+class MaskRule:
+    """Takes the place of a mask on its way from the model to the blocks that use it."""
+
+    function: Callable[..., Tensor]
+    window: int | None
+
+    def bias(self, queries: Tensor, keys: Tensor, real: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """The additive mask for `attend`, from the positions [rows, n] of the queries and the keys."""
+        first = queries.new_zeros(())
+        visible = self.function(first, first, queries[:, :, None], keys[:, None]) & real[:, None]
+        bias = torch.where(visible, 0.0, -torch.inf).to(query)
+        return bias.repeat(1, query.shape[1] // key.shape[1], 1)[:, None]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a block turns dot products into attention scores."""
+
+    scale: float
+    softcap: float | None
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring
+    ) -> Tensor:
+        """From [rows, heads, tokens, head width] to [rows, tokens, heads, head width]."""
+
+
+current_layout: ContextVar[Layout] = ContextVar("current_layout")
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Query heads that share a key head go in as further queries, so that keys are never copied."""
+    rows, heads, length, width = query.shape
+    query = query.reshape(rows, key.shape[1], -1, width)
+    if scoring.softcap is None:
+        output = scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scoring.scale)
+    else:
+        scores = torch.tanh(query @ key.mT * scoring.scale / scoring.softcap) * scoring.softcap
+        output = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    return output.reshape(rows, heads, length, -1)
+
+
+class PackedLayout:
+    """Each row is a copy of one pack. `record` receives every block's keys and values, tokens second."""
+
+    def __init__(self, pack: Pack, record: Callable[[int, Tensor, Tensor], None] | None = None) -> None:
+        self.pack, self.record = pack, record
+        self._biases: dict[tuple[Group, MaskRule, torch.device], Tensor] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring
+    ) -> Tensor:
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        if self.record:
+            self.record(layer, key, value)
+        outputs = []
+        for group in self.pack.groups:
+            q, k, v = _gather(query, group.queries), _gather(key, group.keys), _gather(value, group.keys)
+            if group.whole and scoring.softcap is None and k.shape[2] <= (rule.window or k.shape[2]):
+                grouped = q.shape[1] != k.shape[1]
+                output = scaled_dot_product_attention(
+                    q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=grouped
+                )
+            else:
+                output = attend(q, k, v, self._bias(group, rule, q, k), scoring)
+            outputs.append(output.transpose(1, 2).reshape(len(query), -1, query.shape[2], value.shape[3]))
+        return _select(torch.cat(outputs, dim=1), self.pack.outputs)
+
+    def _bias(self, group: Group, rule: MaskRule, query: Tensor, key: Tensor) -> Tensor:
+        if (group, rule, query.device) not in self._biases:
+            queries = self.pack.positions[group.queries]
+            # Padding keys stand after the last real one, where no query looks.
+            keys = torch.arange(group.keys.shape[1], device=queries.device)[None]
+            bias = rule.bias(queries, keys, keys >= 0, query, key)
+            self._biases[group, rule, query.device] = bias.repeat(len(query) // len(bias), 1, 1, 1)
+        return self._biases[group, rule, query.device]
+
+
+def _select(tensor: Tensor, tokens: Tensor) -> Tensor:
+    """`tensor[:, tokens]` with rows and tokens merged: selecting along the first dimension is far quicker."""
+    starts = torch.arange(0, tensor.shape[0] * tensor.shape[1], tensor.shape[1], device=tensor.device)
+    chosen = tensor.flatten(0, 1).index_select(
+        0, (starts[:, None] + tokens.to(tensor.device).flatten()).flatten()
+    )
+    return chosen.view(-1, tokens.shape[-1], *tensor.shape[2:])
+
+
+def _gather(tensor: Tensor, tokens: Tensor) -> Tensor:
+    return _select(tensor, tokens).transpose(1, 2)
+
+
+def _mask(
+    *args: Any, mask_function: Callable[..., Tensor], local_size: int | None = None, **kwargs: Any
+) -> MaskRule:
+    return MaskRule(mask_function, local_size)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    tensors = {name for name, given in kwargs.items() if isinstance(given, Tensor)}
+    if extra := tensors - {"position_ids", "cache_position"}:
+        raise NotImplementedError(f"its attention takes {', '.join(sorted(extra))}")
+    if not isinstance(attention_mask, MaskRule):
+        raise NotImplementedError("it builds its own attention mask")
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    return current_layout.get().attend(module.layer_idx, query, key, value, attention_mask, scoring), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

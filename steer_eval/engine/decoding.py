@@ -1,0 +1,122 @@
+"""The state of rows that are being continued, and one step for all of them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from steer_eval.engine.attention import MaskRule, Scoring, attend
+from steer_eval.engine.forward import PartialModel
+from steer_eval.steering.hooks import RowHooks
+
+# With CUDA graphs, rows and columns are rounded up to few enough shapes that capturing each one pays.
+_GRAPH_COLUMNS = 64
+_STEPS_BEFORE_CAPTURE = 2
+
+
+class DecodingBatch:
+    """Rows of tokens, padded on the left, with a key-value cache that is allocated once.
+
+    Live rows are the first `size`. They end at the same column, so a step writes one column for all.
+    """
+
+    def __init__(
+        self,
+        model: PartialModel,
+        hooks: RowHooks,
+        prompts: Tensor,
+        lengths: Tensor,
+        owners: Tensor,
+        new_tokens: int,
+    ) -> None:
+        device = model.model.device
+        self.model, self.hooks = model, hooks
+        self.size, self.length = prompts.shape
+        self.tokens = torch.nn.functional.pad(prompts, (0, new_tokens)).to(device)
+        self.starts, self.owners = (self.length - lengths).to(device), owners.to(device)
+        self.cache: dict[tuple[int, int], Tensor] = {}
+        self._column = torch.zeros(1, dtype=torch.long, device=device)
+        self._graphs = device.type == "cuda" and model.capturable and hooks.is_static
+        self._shape, self._steps_in_shape = (0, 0), 0
+        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._biases: dict[tuple[MaskRule, torch.device], Tensor] = {}
+
+    def write_prompts(self, rows: Tensor, layer: int, tokens: Tensor, states: Sequence[Tensor]) -> None:
+        """Fill `rows` [steerings, inputs] from a pack's keys and values, at `tokens` [inputs, columns]."""
+        for kind, state in enumerate(states):
+            if (layer, kind) not in self.cache:
+                # A graph also reads columns not yet written, under a mask that would not hide a NaN.
+                allocate = state.new_zeros if self._graphs else state.new_empty
+                columns = self._rounded(self.tokens.shape[1])
+                self.cache[layer, kind] = allocate(len(self.tokens), state.shape[2], columns, state.shape[3])
+            prompts = state[:, tokens.to(state.device)].transpose(2, 3)
+            self.cache[layer, kind][rows.to(state.device), :, : self.length] = prompts
+
+    def append(self, tokens: Tensor) -> None:
+        self.tokens[: self.size, self.length] = tokens
+        self.length += 1
+
+    def remove(self, finished: Sequence[int]) -> list[tuple[int, int]]:
+        """Drop rows by moving the last live ones into their places; returns each move as (to, from)."""
+        size, gone = self.size - len(finished), set(finished)
+        holes = [row for row in finished if row < size]
+        movers = [row for row in range(size, self.size) if row not in gone]
+        if holes:
+            to, source = torch.tensor([holes, movers], device=self.tokens.device)
+            for state in (
+                self.tokens,
+                self.starts,
+                self.owners,
+                *(c[:, :, : self.length] for c in self.cache.values()),
+            ):
+                state[to.to(state.device)] = state[source.to(state.device)]
+        self.size = size
+        return list(zip(holes, movers, strict=True))
+
+    def step(self) -> Tensor:
+        """The logits [live rows, vocabulary] after each row's last token."""
+        self._column.fill_(self.length - 1)
+        rows = (
+            min(len(self.tokens), max(32, 1 << (self.size - 1).bit_length())) if self._graphs else self.size
+        )
+        if (shape := (rows, self._rounded(self.length))) != self._shape:
+            self._shape, self._steps_in_shape, self._graph = shape, 0, None
+        self._steps_in_shape += 1
+        if self._graphs and self._graph is None and self._steps_in_shape >= _STEPS_BEFORE_CAPTURE:
+            self._graph = self._captured()
+        if self._graph is None:
+            return self._forward()[: self.size]
+        self._graph[0].replay()
+        return self._graph[1][: self.size]
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring
+    ) -> Tensor:
+        rows, columns = self._shape
+        keys, values = self.cache[layer, 0][:rows], self.cache[layer, 1][:rows]
+        keys.index_copy_(2, self._column.to(keys.device), key.to(keys.dtype))
+        values.index_copy_(2, self._column.to(keys.device), value.to(values.dtype))
+        if (rule, query.device) not in self._biases:
+            starts = self.starts[:rows, None]
+            positions = torch.arange(columns, device=starts.device) - starts
+            self._biases[rule, query.device] = rule.bias(
+                self._column - starts, positions, positions >= 0, query, key
+            )
+        bias = self._biases[rule, query.device]
+        return attend(query, keys[:, :, :columns], values[:, :, :columns], bias, scoring).transpose(1, 2)
+
+    def _rounded(self, columns: int) -> int:
+        return columns + -columns % _GRAPH_COLUMNS if self._graphs else columns
+
+    def _forward(self) -> Tensor:
+        rows = self._shape[0]
+        self._biases.clear()
+        self.hooks.assign(self.owners[:rows])
+        tokens = self.tokens[:rows].index_select(1, self._column)
+        return self.model.call(tokens, self._column - self.starts[:rows, None], self)[:, 0]
+
+    def _captured(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            logits = self._forward()
+        return graph, logits

@@ -1,0 +1,120 @@
+"""Continue prompts, with rows of different steerings in one batch that finished rows leave."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steer_eval.engine.decoding import DecodingBatch
+from steer_eval.engine.packing import packs, padded
+from steer_eval.engine.prefill import Prefill
+from steer_eval.engine.requests import Answer, Generation
+from steer_eval.engine.sampling import NOT_FINITE, Sampler
+from steer_eval.engine.stopping import Stopper
+from steer_eval.steering.hooks import RowHooks
+
+Answers = list[tuple[int, int, Answer]]
+
+
+@dataclass
+class _Row:
+    steering: int
+    request: int
+    tokens: list[int] = field(default_factory=list)
+
+
+def generate(
+    prefill: Prefill, requests: Sequence[Generation], tokenizer: Any, token_bytes: int
+) -> Iterator[Answers]:
+    """Every steering on every request, a batch at a time. A token takes `token_bytes` of key-value cache."""
+    alike = defaultdict(list)
+    for index, request in sorted(enumerate(requests), key=lambda pair: -len(pair[1].context)):
+        alike[request.decoding].append(index)
+
+    count = len(prefill.steerings)
+    for decoding, waiting in alike.items():
+        stopper = Stopper(decoding, tokenizer)
+        while waiting:
+            row_bytes = token_bytes * (len(requests[waiting[0]].context) + decoding.max_new_tokens)
+            rows = max(1, min(prefill.limits.rows, prefill.limits.key_value_bytes // row_bytes))
+            taken = _even_share(len(waiting), max(1, rows // count))
+            indices, waiting = waiting[:taken], waiting[taken:]
+            step = _even_share(count, rows)
+            for start in range(0, count, step):
+                yield _run_batch(prefill, range(start, min(count, start + step)), indices, requests, stopper)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts of `total` that are no larger than `most`."""
+    return -(-total // -(-total // most))
+
+
+def _run_batch(
+    prefill: Prefill, members: range, indices: list[int], requests: Sequence[Generation], stopper: Stopper
+) -> Answers:
+    decoding, chosen = stopper.decoding, [requests[index] for index in indices]
+    hooks = RowHooks(prefill.model.model, [prefill.steerings[member] for member in members])
+    batch = DecodingBatch(
+        prefill.model,
+        hooks,
+        prompts=padded([np.array(request.context) for request in chosen], left=True).repeat(len(members), 1),
+        lengths=torch.tensor([len(request.context) for request in chosen]).repeat(len(members)),
+        owners=torch.arange(len(members)).repeat_interleave(len(chosen)),
+        new_tokens=decoding.max_new_tokens,
+    )
+    logits = _read_prompts(prefill, members, chosen, batch)
+    rows = [_Row(member, index) for member in members for index in indices]
+    sampler = Sampler(decoding)
+    answers: Answers = []
+    with hooks:
+        while True:
+            history = batch.tokens[: batch.size, : batch.length]
+            tokens = sampler(logits, history, [requests[row.request].seed for row in rows])
+            batch.append(tokens.clamp_min(0))
+            finished = []
+            for place, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
+                row.tokens.append(token)
+                if token == NOT_FINITE or stopper(row.tokens):
+                    finished.append(place)
+                    answers.append(
+                        (row.steering, row.request, None if token == NOT_FINITE else tuple(row.tokens))
+                    )
+            if len(finished) == len(rows):
+                return answers
+            for to, source in batch.remove(finished):
+                rows[to] = rows[source]
+            del rows[batch.size :]
+            logits = batch.step()
+
+
+def _read_prompts(
+    prefill: Prefill, members: range, requests: Sequence[Generation], batch: DecodingBatch
+) -> Tensor:
+    """Fill the batch's cache, and return each row's first logits."""
+    device = batch.tokens.device
+    places = defaultdict(list)
+    for place, request in enumerate(requests):
+        places[prefill.input_of(request)].append(place)
+
+    def rows_of(some: Sequence[int], columns: Tensor) -> Tensor:
+        return (torch.tensor(some, device=device)[:, None] - members.start) * len(requests) + columns
+
+    def record(columns: Tensor, tokens: Tensor, some: Sequence[int], layer: int, *states: Tensor) -> None:
+        batch.write_prompts(rows_of(some, columns), layer, tokens, states)
+
+    order, outputs = [], []
+    for pack in packs(places, prefill.limits.tokens, prefill.limits.rows, device):
+        columns = torch.tensor([place for item in pack.paths for place in places[item]], device=device)
+        paths = [path for item, path in pack.paths.items() for _ in places[item]]
+        tokens = padded(paths, batch.length, left=True).to(device)
+        wanted, slots = tokens[:, -1].unique(return_inverse=True)
+        for some, hidden in prefill.run(pack, members, wanted, partial(record, columns, tokens)):
+            order.append(rows_of(some, columns).flatten())
+            outputs.append(hidden[:, slots.to(hidden.device)].flatten(0, 1))
+    hidden = torch.cat(outputs)
+    return prefill.model.logits(hidden[torch.cat(order).argsort().to(hidden.device)])

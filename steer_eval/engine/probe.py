@@ -1,0 +1,67 @@
+"""Try the engine's layouts on a model against its ordinary forward pass, before they are trusted."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steer_eval.engine.attention import PackedLayout
+from steer_eval.engine.forward import PartialModel
+from steer_eval.engine.limits import is_out_of_memory
+from steer_eval.engine.packing import packs
+from steer_eval.engine.requests import Input
+from steer_eval.steering.hooks import RowHooks
+from steer_eval.steering.sites import unwrapped
+
+
+@dataclass(frozen=True)
+class Probe:
+    obstacle: str | None = None
+    """Why the engine cannot run this model, if it cannot."""
+    token_bytes: int = 0
+    """The key-value cache that one token takes."""
+
+
+@torch.no_grad()
+def probe(model: PartialModel) -> Probe:
+    whole = unwrapped(model.model)
+    if not getattr(whole, "_supports_attention_backend", False) or getattr(whole, "_is_stateful", False):
+        return Probe("its blocks do not use transformers' attention interface")
+    rotary = " ".join(str(getattr(module, "rope_type", "")) for module in whole.modules())
+    if "dynamic" in rotary or "longrope" in rotary:
+        return Probe("its rotary embedding depends on the length of the batch")
+    try:
+        return _compare(model)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return Probe(f"{type(error).__name__}: {error}")
+
+
+def _compare(model: PartialModel) -> Probe:
+    """Run a small tree in two halves; its last branch must not notice the others."""
+    device, count = model.model.device, len(model.blocks)
+    branches = [Input(tokens, 0) for tokens in ((5, 6, 7, 8, 9), (5, 6, 7, 10, 11), (5, 6, 7, 12, 13))]
+    expected = model.model(input_ids=torch.tensor([branches[-1].tokens], device=device)).logits[0]
+    (pack,) = packs(branches, 64, 64, device)
+    seen: list[tuple[int, int]] = []
+
+    def record(layer: int, key: Tensor, value: Tensor) -> None:
+        seen.append((layer, (key.nbytes + value.nbytes) // len(pack)))
+
+    layout, depth = PackedLayout(pack, record), max(1, count // 2)
+    wanted = torch.from_numpy(pack.paths[branches[-1]]).to(device)
+    with model.running():
+        below = model.lower(layout, [depth])[depth]
+        found = model.logits(model.upper(layout, RowHooks(model.model, [None]), below, depth, wanted)[0])
+
+    if [layer for layer, _ in seen] != list(range(count)):
+        return Probe("not every block attends exactly once")
+    found, expected = (logits.float().log_softmax(-1) for logits in (found, expected))
+    tolerance = 1e-3 if model.model.dtype == torch.float32 and model.autocast is None else 0.1
+    if (
+        found.shape != expected.shape
+        or not ((found - expected).std(-1) <= tolerance * expected.std(-1)).all()
+    ):
+        return Probe("it gives other logits on packed inputs")
+    return Probe(token_bytes=sum(size for _, size in seen))

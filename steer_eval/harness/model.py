@@ -1,0 +1,214 @@
+"""`steered_hf`: lm-eval's `hf` model under a steering."""
+
+import inspect
+import logging
+import re
+from collections.abc import Sequence
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CacheHook
+from lm_eval.models.huggingface import HFLM
+from lm_eval.utils import simple_parse_args_string
+from tqdm import tqdm
+
+from steer_eval.engine.engine import Engine
+from steer_eval.engine.limits import GIB, Limits
+from steer_eval.engine.requests import Generation, OnAnswers, Request
+from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.harness import ordinary
+from steer_eval.harness.answering import respond, succeeded
+from steer_eval.harness.calls import calls_for
+from steer_eval.harness.identity import model_identity
+from steer_eval.harness.store import AnswerStore
+from steer_eval.options import ModelOptions
+from steer_eval.steering.arguments import STEERING_ARGS, from_model_args
+from steer_eval.steering.edits import finite
+from steer_eval.steering.hooks import check
+from steer_eval.steering.steering import Steering
+
+logger = logging.getLogger(__name__)
+
+_VERSION = version("steer-eval")
+_ARGUMENTS = (*STEERING_ARGS, "memory_gb", *inspect.signature(HFLM.__init__).parameters)
+
+
+class SteeredHF(HFLM):
+    """Takes the arguments of `hf`, those that choose a steering, and the engine's budget `memory_gb`."""
+
+    def __init__(
+        self,
+        pretrained: Any = None,
+        device: str | None = None,
+        batch_size: int | str = "auto",
+        max_batch_size: int | None = None,
+        memory_gb: float | None = None,
+        **arguments: Any,
+    ) -> None:
+        for name in arguments.keys() - _ARGUMENTS:
+            if did_you_mean(name, (*STEERING_ARGS, "pretrained"), cutoff=0.75):
+                raise _unknown_argument(name)
+        if pretrained is None:
+            raise SteerEvalError("steered_hf needs pretrained=MODEL, a hub id or a folder")
+        if memory_gb is not None and finite("memory_gb", memory_gb) <= 0:
+            raise SteerEvalError(f"memory_gb must be above 0, not {memory_gb}")
+        rows = rows_for(batch_size, max_batch_size)
+        self.steering = from_model_args(**{name: arguments.pop(name, None) for name in STEERING_ARGS})
+
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            # Batches are formed here, so lm-eval's loop takes the size that it is given.
+            super().__init__(pretrained, device=device, batch_size="auto", **arguments)
+        except TypeError as error:
+            if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+                raise _unknown_argument(unknown[1]) from None
+            raise
+        if self.backend != "causal":
+            raise SteerEvalError(f"{self.name} is not a causal language model; steered_hf runs only those")
+
+        memory = None if memory_gb is None else int(float(memory_gb) * GIB)
+        limits = Limits.for_device(self.model.device, rows, memory)
+        self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
+        self.steered_tokens = 0
+        """Positions that this model's own steering has edited, in this process."""
+        self.check(self.steering)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> "SteeredHF":
+        # The command line's default is the number 1; a size that was typed arrives as text.
+        extra = {
+            k: v
+            for k, v in (additional_config or {}).items()
+            if v is not None and (k, v) != ("batch_size", 1)
+        }
+        return cls(**{**extra, **arg_dict})
+
+    @property
+    def name(self) -> str:
+        """The hub id or folder that the model came from."""
+        return self.pretrained if isinstance(self.pretrained, str) else self.config._name_or_path
+
+    @property
+    def identity(self) -> str:
+        return f"{model_identity(self.model)}:{self.mixed_precision_dtype}"
+
+    def check(self, steering: Steering | None) -> None:
+        """Refuse a steering that does not fit this model, and flag one made for another."""
+        if steering is None:
+            return
+        if not isinstance(steering, Steering):
+            raise SteerEvalError(f"{steering!r} is not a Steering; read a file with Steering.load")
+        check(self.model, steering)
+        if self.name and (warning := steering.foreign_to(self.name)):
+            logger.warning(warning)
+
+    def compute(
+        self,
+        steerings: Sequence[Steering | None],
+        requests: Sequence[Request],
+        on_answers: OnAnswers,
+        keep: bool = True,
+    ) -> None:
+        """Run each steering on each request: in the engine where that is exact, else in lm-eval's loop."""
+        quick = [s for s, steering in enumerate(steerings) if self.engine.can_steer(steering)]
+        plain = [
+            r
+            for r, request in enumerate(requests)
+            if not (isinstance(request, Generation) and request.decoding.beyond_engine)
+        ]
+        self.engine.run(
+            [steerings[s] for s in quick],
+            [requests[r] for r in plain],
+            lambda batch: on_answers([(quick[s], plain[r], answer) for s, r, answer in batch]),
+            keep=keep,
+        )
+        for s, steering in enumerate(steerings):
+            left = set(range(len(requests))).difference(plain if s in quick else ())
+            self._compute_ordinarily(s, steering, {r: requests[r] for r in sorted(left)}, on_answers)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return self._respond("loglikelihood", requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        return self._respond("loglikelihood_rolling", requests, disable_tqdm)
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        return self._respond("generate_until", requests, disable_tqdm)
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """lm-eval's keys hold the request alone, so runs that share a cache would share answers."""
+        if cache_hook.dbdict is not None:
+            prefix = f"steered_hf:{self.identity}:{self.steering.fingerprint if self.steering else ''}:"
+            cache_hook.dbdict.encode_key = lambda key: prefix + key
+        super().set_cache_hook(cache_hook)
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self.info_under(self.steering, self.steered_tokens)
+
+    def info_under(self, steering: Steering | None, steered_tokens: int) -> dict[str, Any]:
+        """What results record of this model under `steering`."""
+        return {
+            **self._checkpoint_info,
+            "steering": steering.describe() if steering else None,
+            "steering_warning": steering.foreign_to(self.name) if steering and self.name else None,
+            "steered_tokens": steered_tokens,
+            "steer_eval_version": _VERSION,
+        }
+
+    @cached_property
+    def _checkpoint_info(self) -> dict[str, Any]:
+        return super().get_model_info()
+
+    def _respond(self, kind: str, instances: Sequence[Instance], quiet: bool) -> list[Any]:
+        calls = calls_for(self, kind, instances, torch.initial_seed())
+        with tqdm(desc=f"Running {kind} requests", disable=quiet or self.rank != 0) as bar:
+
+            def show(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            # lm-eval's cache is written only at the end, and never holds samples; this one keeps each batch.
+            cache = self.cache_hook.dbdict
+            store = None if cache is None else AnswerStore(f"{cache.filename}.answers.sqlite", self.identity)
+            (outcome,) = respond(self, partial(self.compute, keep=False), [self.steering], calls, show, store)
+        responses = succeeded(outcome)
+        self.steered_tokens += responses.touched
+        return responses.values
+
+    def _compute_ordinarily(
+        self, index: int, steering: Steering | None, left: dict[int, Request], on_answers: OnAnswers
+    ) -> None:
+        def attempt() -> None:
+            for batch in ordinary.answer_in_batches(self, steering, dict(left), self.engine.limits):
+                for request, _ in batch:
+                    del left[request]
+                on_answers([(index, request, answer) for request, answer in batch])
+
+        self.engine.backing_off(attempt)
+
+
+def rows_for(batch_size: int | str | None, max_batch_size: int | None) -> int | None:
+    """The most rows in a batch that the user allows; None leaves it to the engine."""
+    size = max_batch_size if batch_size is None or str(batch_size).startswith("auto") else batch_size
+    if size is not None and not (str(size).isdigit() and int(size) > 0):
+        raise SteerEvalError(f"the batch size must be auto or a whole number from 1 up, not {size!r}")
+    return None if size is None else int(size)
+
+
+def _unknown_argument(name: str) -> SteerEvalError:
+    return SteerEvalError(f"steered_hf has no argument {name!r}{did_you_mean(name, _ARGUMENTS)}")
+
+
+def load_model(options: ModelOptions) -> SteeredHF:
+    """The unsteered model that a command's options name."""
+    arguments = simple_parse_args_string(options.model_args)
+    if steering := [name for name in STEERING_ARGS if name in arguments]:
+        raise SteerEvalError(f"model_args: {steering[0]} chooses a steering, which is this command's own job")
+    return SteeredHF(
+        **{"pretrained": options.model, "device": options.device, "dtype": options.dtype, **arguments}
+    )

@@ -1,0 +1,44 @@
+"""How a task is run, for every command that evaluates."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.options import Options
+
+
+class TaskOptions(Options):
+    """lm-eval's settings, under its own names."""
+
+    metadata: str | dict[str, Any] = ""
+    """Task settings, as key=value,key=value or JSON."""
+    gen_kwargs: str | dict[str, Any] = ""
+    """Generation settings, such as max_gen_toks=32."""
+    apply_chat_template: bool = False
+    """Put prompts in the model's chat template."""
+    num_fewshot: int | None = None
+    """Examples shown before each question."""
+    include_path: Path | None = None
+    """A folder of your own task YAML files."""
+    seed: int = 1234
+    """Seeds sampling and few-shot examples, as lm_eval's --seed does."""
+
+
+def as_settings(given: str | dict[str, Any], name: str) -> dict[str, Any]:
+    """Settings in any of the forms that lm-eval takes."""
+    from lm_eval.utils import simple_parse_args_string
+
+    if isinstance(given, dict):
+        return dict(given)
+    if given.lstrip().startswith("{"):
+        try:
+            return json.loads(given)
+        except json.JSONDecodeError as error:
+            raise SteerEvalError(f"{name} is not valid JSON: {error}") from None
+    for part in filter(str.strip, given.split(",")):
+        if "=" not in part:
+            raise SteerEvalError(
+                f"{name}: {part!r} is not key=value; write a value that holds commas as JSON"
+            )
+    return simple_parse_args_string(",".join(part.strip() for part in given.split(",")))

@@ -1,0 +1,95 @@
+"""lm-eval's own loop with our hooks, for what the engine cannot reproduce exactly."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lm_eval.models.huggingface import HFLM
+from torch import Tensor
+
+from steer_eval.engine.limits import Limits
+from steer_eval.engine.packing import padded
+from steer_eval.engine.requests import Answer, Generation, Likelihood, Request
+from steer_eval.engine.sampling import NOT_FINITE, Sampler
+from steer_eval.engine.stopping import Stopper
+from steer_eval.steering.hooks import applied
+from steer_eval.steering.steering import Steering
+
+_MOST_ROWS = 64
+
+
+def answer_in_batches(
+    lm: HFLM, steering: Steering | None, requests: dict[int, Request], limits: Limits
+) -> Iterator[list[tuple[int, Answer]]]:
+    """Yield each batch's answers with their requests' keys."""
+    by_position = steering is not None and steering.positions != "all"
+    alike = defaultdict(list)
+    for index, request in sorted(requests.items(), key=lambda pair: -len(pair[1].input.tokens)):
+        if isinstance(request, Generation):
+            # transformers draws for a whole batch at once, so a mode that it samples goes row by row.
+            alone = request.decoding.beyond_engine and request.decoding.temperature
+            alike[request.decoding, index if alone else None].append(index)
+        else:
+            alike[None, request.input.prompt if by_position else None].append(index)
+
+    for (decoding, _), waiting in alike.items():
+        while waiting:
+            length = len(requests[waiting[0]].input.tokens)
+            rows = max(
+                1, min(limits.rows, _MOST_ROWS, limits.tokens * (1 if decoding is None else 8) // length)
+            )
+            indices, waiting = waiting[:rows], waiting[rows:]
+            batch: list[Any] = [requests[index] for index in indices]
+            answers = (_likelihoods if decoding is None else _generations)(lm, steering, batch)
+            yield list(zip(indices, answers, strict=True))
+
+
+def _likelihoods(lm: HFLM, steering: Steering | None, requests: Sequence[Likelihood]) -> list[Answer]:
+    encoded = [(None, list(request.context), list(request.continuation)) for request in requests]
+    with applied(lm.model, steering, prompt_length=requests[0].input.prompt + 1):
+        answers = HFLM._loglikelihood_tokens(lm, encoded, disable_tqdm=True, override_bs=len(requests))
+    return [answer if math.isfinite(answer[0]) else None for answer in answers]
+
+
+def _generations(lm: HFLM, steering: Steering | None, requests: Sequence[Generation]) -> list[Answer]:
+    decoding = requests[0].decoding
+    prompts = padded([np.array(request.context) for request in requests], left=True).to(lm.device)
+    width = prompts.shape[1]
+    starts = torch.tensor([width - len(request.context) for request in requests], device=lm.device)
+    sampler, overflows = Sampler(decoding), []
+
+    def choose(history: Tensor, scores: Tensor) -> Tensor:
+        if decoding.beyond_engine:
+            overflows.append(scores.isnan().view(len(requests), -1).any(-1))
+            return scores.nan_to_num(0.0, 0.0, -torch.inf)
+        tokens = sampler(scores, history, [request.seed for request in requests])
+        overflows.append(tokens == NOT_FINITE)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens.clamp_min(0)[:, None], 0.0)
+
+    chosen_here = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": list(decoding.eos) or None}
+    settings = json.loads(decoding.beyond_engine) if decoding.beyond_engine else chosen_here
+    torch_seed = torch.initial_seed()
+    with applied(lm.model, steering, prompt_length=width):
+        try:
+            torch.manual_seed(requests[0].seed)
+            output = lm._model_generate(
+                context=prompts,
+                attention_mask=(torch.arange(width, device=lm.device) >= starts[:, None]).long(),
+                stop=list(decoding.stop),
+                logits_processor=[choose],
+                **{"max_length": width + decoding.max_new_tokens, **settings},
+            )
+        finally:
+            # The run's seed is read from here.
+            torch.manual_seed(torch_seed)
+
+    stopper, answers = Stopper(decoding, lm.tokenizer), []
+    rows = output[:: len(output) // len(requests), width:].tolist()
+    for tokens, overflowed in zip(rows, torch.stack(overflows, dim=1).tolist(), strict=True):
+        length = next((n for n in range(1, len(tokens)) if stopper(tokens[:n])), len(tokens))
+        answers.append(None if any(overflowed[:length]) else tuple(tokens[:length]))
+    return list(answers)

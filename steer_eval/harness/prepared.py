@@ -1,0 +1,197 @@
+"""Tasks with their prompts built and tokenised, ready to score any steerings on any of their examples."""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from lm_eval import evaluator
+from lm_eval.api.instance import Instance
+from lm_eval.api.metrics import mean
+
+from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.harness.answering import SteeringFailed, respond, succeeded
+from steer_eval.harness.calls import Call, calls_for
+from steer_eval.harness.model import SteeredHF
+from steer_eval.harness.results import run_info
+from steer_eval.harness.store import AnswerStore
+from steer_eval.progress import OnProgress, silent
+from steer_eval.scoring.statistics import Scores
+from steer_eval.steering.steering import Steering
+
+Result = dict[str, Any]
+"""In the shape of `lm_eval.simple_evaluate`'s."""
+
+
+@dataclass(frozen=True)
+class Example:
+    doc_id: int
+    """Its place in the whole task."""
+    doc: Any
+    instances: tuple[Instance, ...]
+    calls: tuple[tuple[Call, ...], ...]
+    """For each instance, one call for each repeat."""
+
+
+class Prepared:
+    """Made by `steer_eval.prepare`. Examples are addressed by their place, 0 up, among those prepared."""
+
+    def __init__(
+        self, lm: SteeredHF, loaded: Mapping[str, Any], arguments: Mapping[str, Any], seed: int
+    ) -> None:
+        self.lm, self.arguments = lm, arguments
+        self.groups = loaded["groups"]
+        self.tasks = {name: _memoised(task) for name, task in loaded["tasks"].items()}
+        self.examples = {
+            name: _examples(lm, task.instances, (arguments["samples"] or {}).get(name), seed)
+            for name, task in self.tasks.items()
+        }
+
+    def __len__(self) -> int:
+        """The number of examples in the smallest task."""
+        return min(map(len, self.examples.values()))
+
+    def evaluate(
+        self,
+        steerings: Sequence[Steering | None],
+        examples: Sequence[int] | None = None,
+        on_progress: OnProgress = silent,
+    ) -> list[Result]:
+        """One result for each steering, as `simple_evaluate` gives it. None is unsteered."""
+        return [succeeded(outcome) for outcome in self.outcomes(steerings, examples, on_progress)]
+
+    def outcomes(
+        self,
+        steerings: Sequence[Steering | None],
+        examples: Sequence[int] | None = None,
+        on_progress: OnProgress = silent,
+        brief: bool = False,
+    ) -> Iterator[Result | SteeringFailed]:
+        """Like `evaluate`, with a failed steering's error in its place.
+
+        A `brief` result has metrics and samples, but no standard errors and no record of the run.
+        """
+        for steering in steerings:
+            self.lm.check(steering)
+        if examples is not None and not (len(examples) and all(0 <= place < len(self) for place in examples)):
+            raise SteerEvalError(f"examples must be one or more numbers from 0 to {len(self) - 1}")
+        chosen = {
+            name: every if examples is None else [every[place] for place in examples]
+            for name, every in self.examples.items()
+        }
+        calls = [
+            call for some in chosen.values() for example in some for call in itertools.chain(*example.calls)
+        ]
+        step = ", ".join(self.tasks) if len(self.tasks) <= 2 else f"{len(self.tasks)} tasks"
+        cache = self.arguments["use_cache"]
+        store = AnswerStore(f"{cache}.answers.sqlite", self.lm.identity) if cache else None
+        outcomes = respond(self.lm, self.lm.compute, steerings, calls, partial(on_progress, step), store)
+
+        for steering, outcome in zip(steerings, outcomes, strict=True):
+            if isinstance(outcome, SteeringFailed):
+                yield outcome
+                continue
+            result = self._scored(chosen, iter(outcome.values), brief)
+            if result is not None and not brief:
+                result |= run_info(self.lm, steering, outcome.touched, self.arguments)
+            yield result
+
+    def scores(self, result: Result, task: str, key: str) -> Scores:
+        """Each example's value of the metric `key`, such as `bleu,full`, with the task's aggregation."""
+        if key not in (keys := metric_keys(result, task)):
+            raise SteerEvalError(
+                f"{task} has no metric {key!r}{did_you_mean(key, keys) or ': ' + '; '.join(keys)}"
+            )
+        metric, _, filter_name = key.partition(",")
+        values = tuple(
+            sample.get(metric) for sample in result["samples"][task] if sample["filter"] == filter_name
+        )
+        aggregate = self.tasks[task].aggregation().get(metric, mean)
+        return Scores(values, None if aggregate is mean else aggregate)
+
+    def _scored(self, chosen: Mapping[str, Sequence[Example]], responses: Iterator[Any], brief: bool) -> Any:
+        """Hand the responses to lm-eval's own evaluator, for its filters, metrics and samples."""
+        replay, tasks = _Replay(self.lm), {}
+        for name, examples in chosen.items():
+            task = tasks[name] = copy.copy(self.tasks[name])
+            task._instances = []
+            task.doc_iterator = lambda examples=examples, **_: ((e.doc_id, e.doc) for e in examples)
+            for example in examples:
+                for instance, repeats in zip(example.instances, example.calls, strict=True):
+                    fresh = replace(instance, resps=[], filtered_resps={})
+                    fresh.doc_id = example.doc_id
+                    task._instances.append(fresh)
+                    replay.responses[id(fresh)] = itertools.cycle([next(responses) for _ in repeats])
+        return evaluator.evaluate(
+            lm=replay,
+            task_dict={"tasks": tasks, "groups": self.groups},
+            bootstrap_iters=0 if brief else self.arguments["bootstrap_iters"],
+            log_samples=brief or self.arguments["log_samples"] or self.arguments["predict_only"],
+            confirm_run_unsafe_code=self.arguments["confirm_run_unsafe_code"],
+        )
+
+
+def metric_keys(result: Result, task: str) -> list[str]:
+    """The task's metrics as `name,filter`."""
+    return [key for key in result["results"][task] if "," in key and "_stderr," not in key]
+
+
+class _Replay:
+    """The model as lm-eval's evaluator sees it, with every response known."""
+
+    def __init__(self, lm: SteeredHF) -> None:
+        self.lm = lm
+        self.responses: dict[int, Iterator[Any]] = {}
+        self.loglikelihood = self.loglikelihood_rolling = self.generate_until = self._respond
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lm, name)
+
+    def _respond(self, instances: Sequence[Instance]) -> list[Any]:
+        return [next(self.responses[id(instance)]) for instance in instances]
+
+
+def _examples(
+    lm: SteeredHF, instances: Sequence[Instance], samples: Sequence[int] | None, seed: int
+) -> list[Example]:
+    calls = {}
+    for kind in {instance.request_type for instance in instances}:
+        repeated = [i for i in instances if i.request_type == kind for _ in range(i.repeats or 1)]
+        calls[kind] = iter(calls_for(lm, kind, repeated, seed))
+    by_doc = defaultdict(list)
+    for instance in instances:
+        repeats = tuple(itertools.islice(calls[instance.request_type], instance.repeats or 1))
+        by_doc[instance.doc_id].append((instance, repeats))
+    return [
+        Example(samples[place] if samples else place, pairs[0][0].doc, *zip(*pairs, strict=True))
+        for place, pairs in by_doc.items()
+    ]
+
+
+def _memoised(task: Any) -> Any:
+    """A copy that keeps what does not depend on the responses. lm-eval compiles a template at every use."""
+    task, config, docs = copy.copy(task), task.dump_config(), task.eval_docs
+    task.build_all_requests = lambda **_: None
+    task.dump_config = lambda: copy.deepcopy(config)
+    setattr(task, "test_docs" if task.has_test_docs() else "validation_docs", lambda: docs)
+    known = {id(instance.doc) for instance in task.instances}
+    for name in ("doc_to_text", "doc_to_target", "doc_to_choice"):
+        if hasattr(task, name):
+            setattr(task, name, _once_per_doc(getattr(task, name), known))
+    return task
+
+
+def _once_per_doc(method: Callable[..., Any], known: set[int]) -> Callable[..., Any]:
+    values: dict[int, Any] = {}
+
+    def remembered(doc: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or id(doc) not in known:
+            return method(doc, *args, **kwargs)
+        if id(doc) not in values:
+            values[id(doc)] = method(doc)
+        return copy.copy(values[id(doc)])
+
+    return remembered

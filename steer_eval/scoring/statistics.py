@@ -1,0 +1,175 @@
+"""95% intervals and paired tests for any metric that aggregates per-example values."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.scoring.corpus import CorpusMetric
+
+_Z = 1.959964
+_RESAMPLES = 1000
+_PERMUTATIONS = 9999
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval. NaN stands for what the examples cannot give."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    p: float
+    """Two-sided, against no difference."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A metric's value on each example, and how they add up: by their mean unless `aggregate` is given."""
+
+    values: tuple[Any, ...]
+    aggregate: Callable[[Sequence[Any]], float] | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __add__(self, other: "Scores") -> "Scores":
+        """These examples, then the other's."""
+        return Scores(self.values + other.values, self.aggregate)
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.weighted(np.ones((1, len(self)), dtype=int))[0])
+
+    @property
+    def is_mean(self) -> bool:
+        return self.aggregate is None and None not in self.values
+
+    @property
+    def is_binary(self) -> bool:
+        return self.is_mean and all(value in (0, 1) for value in self.values)
+
+    def weighted(self, counts: np.ndarray) -> np.ndarray:
+        """The metric for each row of `counts`, which says how often each example is taken."""
+        present = [i for i, value in enumerate(self.values) if value is not None]
+        values, counts = [self.values[i] for i in present], counts[:, present]
+        if not values:
+            return np.full(len(counts), np.nan)
+        if self.aggregate is None:
+            with np.errstate(invalid="ignore"):
+                return counts @ np.array(values, dtype=float) / counts.sum(axis=1)
+        if isinstance(self.aggregate, CorpusMetric):
+            found = map(self.aggregate.of_totals, (counts @ np.array(values, dtype=float)).tolist())
+        else:
+            order = np.arange(len(values))
+            found = map(self.aggregate, ([values[i] for i in order.repeat(row)] for row in counts))
+        return np.array(list(found), dtype=float)
+
+    def contributions(self) -> np.ndarray:
+        """A number for each example, with the metric's value as their mean: the jackknife's pseudo-values."""
+        if self.is_mean or len(self) == 1:
+            return np.array(self.values if self.is_mean else [self.value], dtype=float)
+        without_one = self.weighted(1 - np.eye(len(self), dtype=int))
+        return self.value + (len(self) - 1) * np.nan_to_num(without_one.mean() - without_one)
+
+
+def weighted_sum(terms: Sequence[tuple[float, Scores]]) -> Scores:
+    """Σ weight · metric, over the same examples."""
+    if all(scores.is_mean for _, scores in terms):
+        return Scores(tuple(sum(weight * scores.contributions() for weight, scores in terms).tolist()))  # type: ignore[union-attr]
+
+    def aggregate(examples: Sequence[tuple[Any, ...]]) -> float:
+        columns = zip(terms, zip(*examples, strict=True), strict=True)
+        return sum(weight * Scores(column, scores.aggregate).value for (weight, scores), column in columns)
+
+    return Scores(tuple(zip(*(scores.values for _, scores in terms), strict=True)), aggregate)
+
+
+def interval(scores: Scores) -> Estimate:
+    """Wilson's interval for a rate, Student's for another mean, else the percentile bootstrap."""
+    n, value = len(scores), scores.value
+    if scores.is_binary:
+        centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
+        half = _Z * math.sqrt(value * (1 - value) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
+        return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)))
+    if scores.is_mean:
+        return Estimate(value, *_student(scores.contributions()))
+    return Estimate(value, *_percentiles(scores.weighted(_resampled(n)), n))
+
+
+def paired(a: Scores, b: Scores) -> Difference:
+    """a − b on the same examples, in the same order.
+
+    For rates: the interval of Agresti and Min (2005) and McNemar's exact test. Otherwise Student's
+    interval or the paired bootstrap, and a test that swaps the two sides of each example at random.
+    """
+    n, value = len(a), a.value - b.value
+    if len(b) != n:
+        raise SteerEvalError(f"a paired comparison needs the same examples, not {n} and {len(b)}")
+    if a.is_binary and b.is_binary:
+        changes = a.contributions() - b.contributions()
+        wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
+        centre = (wins - losses) / (n + 2)
+        half = _Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / (n + 2)) / (n + 2)
+        p = stats.binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+        return Difference(
+            value, max(-1.0, min(value, centre - half)), min(1.0, max(value, centre + half)), float(p)
+        )
+
+    if a.is_mean and b.is_mean:
+        low, high = _student(a.contributions() - b.contributions())
+    else:
+        counts = _resampled(n)
+        low, high = _percentiles(a.weighted(counts) - b.weighted(counts), n)
+    return Difference(value, low, high, _permutation_p(a, b) if math.isfinite(value) else math.nan)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction: the chance of any false finding among them all stays at the level used."""
+    p = np.array(p_values, dtype=float)
+    order = np.argsort(p)
+    adjusted = np.empty(len(p))
+    adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
+    return adjusted.tolist()
+
+
+def _student(values: np.ndarray) -> tuple[float, float]:
+    if len(values) < 2:
+        return math.nan, math.nan
+    half = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() - half), float(values.mean() + half)
+
+
+def _resampled(n: int) -> np.ndarray:
+    return np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), _RESAMPLES)
+
+
+def _percentiles(values: np.ndarray, n: int) -> tuple[float, float]:
+    values = values[np.isfinite(values)]
+    low, high = np.percentile(values, [2.5, 97.5]) if len(values) and n > 1 else (math.nan, math.nan)
+    return float(low), float(high)
+
+
+def _permutation_p(a: Scores, b: Scores) -> float:
+    """Stops once 50 swaps are as extreme as what was seen (Besag and Clifford 1991), which keeps p valid."""
+    random, both, seen = np.random.default_rng(0), a + b, abs(a.value - b.value)
+    extreme = np.zeros(0, dtype=bool)
+    while len(extreme) < _PERMUTATIONS and extreme.sum() < 50:
+        swaps = random.integers(2, size=(min(250, _PERMUTATIONS - len(extreme)), len(a)))
+        counts = np.hstack([swaps, 1 - swaps])
+        # A swap that leaves the metric undefined counts against the finding.
+        extreme = np.append(
+            extreme, ~(abs(both.weighted(counts) - both.weighted(1 - counts)) < seen * (1 - 1e-9))
+        )
+    if extreme.sum() >= 50:
+        return 50 / (int(np.flatnonzero(extreme)[49]) + 1)
+    return (int(extreme.sum()) + 1) / (_PERMUTATIONS + 1)

@@ -1,0 +1,51 @@
+"""What a search maximises, as a score on each example."""
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.harness.prepared import Prepared, Result, metric_keys
+from steer_eval.scoring.statistics import Scores, weighted_sum
+
+
+def only_task(prepared: Prepared) -> str:
+    if len(prepared.tasks) > 1:
+        first, *others = prepared.tasks
+        raise SteerEvalError(f"choose on one task, not on a group: {first} or one of {len(others)} others")
+    return next(iter(prepared.tasks))
+
+
+def primary_metric(result: Result, task: str) -> str:
+    """The metric that the task's YAML names as `primary_metric`, else its first."""
+    return result["configs"][task].get("metadata", {}).get("primary_metric") or metric_keys(result, task)[0]
+
+
+def objective_scores(prepared: Prepared, result: Result, objective: str = "default") -> Scores:
+    """Higher is better. `objective` is `default`, `paper`, or a metric such as `acc` or `bleu,full`."""
+    task = only_task(prepared)
+    keys = metric_keys(result, task)
+
+    def scores(key: str) -> Scores:
+        return prepared.scores(result, task, key)
+
+    translation = {"clean_lang_acc,first_line", "chrf,first_line", "bleu,full"} <= set(keys)
+    if objective == "paper":
+        # Zwirner et al., sections 4.4.1 and 4.4.2.
+        if translation:
+            return weighted_sum([(100, scores("lang_acc,full")), (1, scores("bleu,full"))])
+        return scores(_full_key("lang_acc", keys))
+    if objective == "default" and translation:
+        return _clean_translation(scores("clean_lang_acc,first_line"), scores("chrf,first_line"))
+    key = primary_metric(result, task) if objective == "default" else _full_key(objective, keys)
+    ascending = result["higher_is_better"][task].get(key.partition(",")[0]) is not False
+    return scores(key) if ascending else weighted_sum([(-1, scores(key))])
+
+
+def _clean_translation(clean: Scores, chrf: Scores) -> Scores:
+    """Nothing for a loop, a single word or the wrong language; else 1, plus the sentence's chrF out of 1."""
+    each = (Scores((counts,), chrf.aggregate).value for counts in chrf.values)
+    return Scores(tuple(ok * (1 + quality / 100) for ok, quality in zip(clean.values, each, strict=True)))
+
+
+def _full_key(metric: str, keys: list[str]) -> str:
+    matches = [key for key in keys if key.partition(",")[0] == metric]
+    if len(matches) > 1:
+        raise SteerEvalError(f"objective {metric} is ambiguous: choose {' or '.join(matches)}")
+    return matches[0] if matches else metric

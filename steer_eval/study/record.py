@@ -1,0 +1,153 @@
+"""What a study stores in `study.json`, and the rows of `leaderboard.json`. Imports nothing heavy."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+
+class Interval(Record):
+    """A value and its 95% interval. None stands for what the examples cannot give."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+class Comparison(Interval):
+    """A row's metric less another row's, paired on the same examples."""
+
+    against: str
+    """The other row's id."""
+    against_method: str
+    metric: str
+    p: float | None
+    p_adjusted: float | None
+    """By Holm's method, over all of the study's comparisons."""
+    significant: bool
+
+
+class SideEffect(Interval):
+    """The change in another task's metric under a row's steering."""
+
+    task: str
+    metric: str
+    unsteered: float | None
+    higher_is_better: bool
+
+
+class Row(Record):
+    """One method on one split of one task."""
+
+    id: str
+    model: str
+    task: str
+    experiment: str
+    """The question that it answers, shared with the rows it is compared with: the unprompted task's name."""
+    split: str
+    method: str
+    n: int
+    metrics: dict[str, Interval]
+    """By lm-eval's key, such as `lang_acc,first_line`. Empty if it failed."""
+    primary_metric: str
+    higher_is_better: bool = True
+    name: str
+    """Says which steering, for people."""
+    language: str | None = None
+    winner: bool = False
+    """Chosen on the selection split as the experiment's best steering, before any test score was seen."""
+    control: bool = False
+    """Shows what can be had without a meaningful steering."""
+    in_sample: bool = False
+    """Chosen on the examples that it is scored on, so the score is too good."""
+    too_small: bool = False
+    """Has too few examples to support a claim."""
+    failure: str | None = None
+    conditions: str
+    """A hash of the data, split, examples, prompts, decoding and scorer. Only equal ones are ranked together."""
+    data_source: str | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    side_effects: tuple[SideEffect, ...] = ()
+    answer_shares: dict[str, float] = {}
+    """For choice tasks, how often each answer is given."""
+    tuned_on: str | None = None
+    """The task that the weights were tuned on; another than `task` makes this a transfer row."""
+    rank: int | None = None
+    """Among a tuning run's best, on the training split, from 1."""
+    steering: dict[str, Any] | None = None
+    """From `Steering.describe`."""
+    steering_file: str | None = None
+    """This and the next two are relative to the study's folder."""
+    results_file: str | None = None
+    samples_file: str | None = None
+    command: str | None = None
+    """The `lm_eval` command that gives this row, run from the study's folder."""
+
+
+class FeatureScore(Record):
+    language: str
+    layer: int
+    feature: int
+    rank: int
+    score: float
+
+
+class Candidate(Record):
+    """One steering's scores on the selection split."""
+
+    experiment: str
+    language: str | None
+    method: str
+    name: str
+    layer: int | None
+    strength: float
+    n: int
+    """Less than the others' where a race dropped it."""
+    objective: float | None
+    metrics: dict[str, float | None]
+    failure: str | None = None
+
+
+class TunedFeature(Record):
+    layer: int
+    feature: int
+    weight: float
+    label: str | None = None
+    concept: str | None = None
+    neuronpedia_id: str | None = None
+
+
+class Trial(Record):
+    number: int
+    optimiser: str
+    state: Literal["complete", "pruned", "failed"]
+    value: float | None
+
+
+class Tuning(Record):
+    task: str
+    method: str
+    unit: str
+    """Of the weights."""
+    trials: tuple[Trial, ...]
+    best: tuple[TunedFeature, ...]
+
+
+class Study(Record):
+    format: Literal[1] = 1
+    name: str
+    model: str
+    config: dict[str, Any]
+    versions: dict[str, str]
+    seed: int
+    rows: tuple[Row, ...]
+    feature_scores: tuple[FeatureScore, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    tunings: tuple[Tuning, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What a reader must know, such as that the text is model-written."""

@@ -1,0 +1,92 @@
+"""One steering on one unpadded sequence with a plain hook: what the engine has to equal."""
+
+from contextlib import ExitStack
+
+import torch
+
+from steer_eval.steering.edits import Neurons
+from steer_eval.steering.sites import blocks, locate
+from steer_eval.steering.steering import Steering
+from tests.models import LAYERS, WIDTH
+
+
+def plain_logits(model, steering, tokens, prompt_positions):
+    """Logits at every position, with no cache. The first `prompt_positions` are the prompt's."""
+    generated = torch.arange(len(tokens))[None, :, None] >= prompt_positions
+    by_place = {}
+    for edit in steering.edits if steering else ():
+        by_place.setdefault(locate(model, edit.site), []).append(edit)
+
+    def edited(x, edits):
+        active = {"all": generated | True, "generated": generated, "prompt": ~generated}[steering.positions]
+        return x + active * sum(edit.delta(x) for edit in edits)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for place, edits in by_place.items():
+
+            def before(_, args, edits=edits):
+                return (edited(args[0], edits), *args[1:])
+
+            def after(_, args, output, edits=edits):
+                return (
+                    (edited(output[0], edits), *output[1:])
+                    if isinstance(output, tuple)
+                    else edited(output, edits)
+                )
+
+            module = place.module
+            hooks.enter_context(
+                module.register_forward_pre_hook(before)
+                if place.side == "input"
+                else module.register_forward_hook(after)
+            )
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def plain_likelihood(model, steering, context, continuation, all_generated=False):
+    tokens = [*context, *continuation][:-1]
+    logits = plain_logits(model, steering, tokens, 0 if all_generated else len(context) - 1)[
+        -len(continuation) :
+    ]
+    value = logits.log_softmax(-1)[range(len(continuation)), list(continuation)].sum().item()
+    return value, logits.argmax(-1).tolist() == list(continuation)
+
+
+def plain_greedy(model, steering, context, new_tokens, eos=()):
+    made = []
+    while len(made) < new_tokens and not (made and made[-1] in eos):
+        made.append(plain_logits(model, steering, [*context, *made], len(context) - 1)[-1].argmax().item())
+    return tuple(made)
+
+
+def vector_steering(layer, seed=0, size=1.0, width=WIDTH):
+    return Steering.from_vector(
+        layer, size * torch.randn(width, generator=torch.Generator().manual_seed(seed))
+    )
+
+
+def random_steering(random, model, saes):
+    """One to three edits of any kind, at any sites, on any positions. `saes` has an SAE for each layer."""
+    parts = []
+    for layer in random.sample(range(LAYERS), random.randint(1, 3)):
+        kind = random.choice(["vector", "vector", "add", "clamp", "ablate", "neurons"])
+        if kind == "vector":
+            hook = random.choice(
+                ["hook_resid_post", "hook_resid_pre", "hook_mlp_out", "hook_attn_out", "attn.hook_z"]
+            )
+            parts.append(vector_steering(f"blocks.{layer}.{hook}", random.randrange(1000)))
+        elif kind == "neurons":
+            inner = {module for module in blocks(model)[layer].modules() if hasattr(module, "weight")}
+            names = [
+                name for name, module in model.named_modules() if module in inner and module.weight.dim() == 2
+            ]
+            parts.append(
+                Steering((Neurons(random.choice(names), None, (1, 5), torch.tensor([2.0, -1.0]), 0.7),))
+            )
+        else:
+            weights = {
+                index: 0.0 if kind == "ablate" else random.uniform(1, 3)
+                for index in random.sample(range(16), 3)
+            }
+            parts.append(Steering.from_sae(saes[layer], weights, kind))
+    return sum(parts[1:], parts[0]).with_positions(random.choice(["all", "generated", "prompt"]))
