@@ -120,9 +120,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_yaml(path: str | Path, limit: int = MAX_SETTINGS_BYTES) -> Any:
     """The value in a YAML file, or in a JSON file if it is named `.json`; None if the YAML is empty."""
-    text = read_text(path, limit)
+    return parse_yaml(read_text(path, limit), path, as_json=Path(path).suffix.lower() == ".json")
+
+
+def parse_yaml(text: str, path: str | Path, as_json: bool = False) -> Any:
+    """The value that `text` spells. Errors name `path` as its origin."""
     try:
-        if Path(path).suffix.lower() == ".json":
+        if as_json:
             return json.loads(text, object_pairs_hook=_without_repeats)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -39,7 +39,7 @@ def resolve_endpoint(model: str, url: str | None = None, key_env: str | None = N
     if key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(key_env)):
         raise SteerEvalError("key_env takes the name of an environment variable, in capitals, never the key")
     default = os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
-    url = _base_url(default if url is None else url)
+    url = base_url(default if url is None else url)
     variable = key_env or (OPENAI_KEY if url == default else OTHER_KEY)
     key = os.environ.get(variable, "").strip()
     if not key and (key_env or url == OPENAI_URL):
@@ -54,7 +54,7 @@ def resolve_endpoint(model: str, url: str | None = None, key_env: str | None = N
     return Endpoint(model.strip(), url, variable, key, is_default=url == default)
 
 
-def _base_url(url: str) -> str:
+def base_url(url: str) -> str:
     """No message repeats the URL, since it may hold a secret."""
     try:
         parts = urlsplit(str(url).strip())
