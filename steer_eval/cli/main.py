@@ -10,6 +10,7 @@ from steer_eval.cli.console import err
 from steer_eval.errors import SteerEvalError
 
 COMMANDS: list[str] = [
+    "run",
     "find",
     "train-sae",
     "generate",

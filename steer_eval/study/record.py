@@ -63,6 +63,10 @@ class Row(Record):
     """Chosen on the selection split as the experiment's best steering, before any test score was seen."""
     control: bool = False
     """Shows what can be had without a meaningful steering."""
+    checks: str | None = None
+    """The method that this control is matched to. None: every method of the experiment."""
+    descriptive: bool = False
+    """Only describes, such as a winner at another strength: it is in no test, and no method's result."""
     in_sample: bool = False
     """Chosen on the examples that it is scored on, so the score is too good."""
     too_small: bool = False

@@ -1,0 +1,74 @@
+"""Read a study's config file, with the command line's overrides."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.llm.options import ChatOptions
+from steer_eval.options import Options
+from steer_eval.study.options import StudyOptions
+from steer_eval.userfiles import parse_yaml, read_yaml
+
+# Text fields that hold either a name or a path. Fields of type Path need no listing.
+_NAME_OR_PATH = {"model", "source", "corpus", "lid_model", "labels"}
+_NAME_OR_FILE = {"task", "tasks", "transfer"}
+_CORPORA = {"flores", "sample"}
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
+    """Paths in the file are relative to the file, and those in `a.b=value` overrides to the working folder."""
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise SteerEvalError(f"{path}: a config is a mapping of keys to values, such as `model: gpt2`")
+    values, overridden = {"name": path.stem} | values, []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        place = tuple(key.strip().split("."))
+        if not equals or not all(place):
+            raise SteerEvalError(f"--set {override}: write key=value, such as side_effects.limit=20")
+        values = _with_value(values, place, parse_yaml(text, f"--set {key}"), key)
+        overridden.append(place)
+    config = StudyOptions.parse(values, f"{path} with --set" if overrides else str(path))
+    return _anchored(config, (), path.expanduser().parent, overridden)
+
+
+def _with_value(values: Any, place: Sequence[str], value: Any, key: str) -> Any:
+    """A copy, because YAML anchors share one mapping between places."""
+    if not place:
+        return value
+    if not isinstance(values, dict | None):
+        raise SteerEvalError(f"--set {key}: {values!r} has no keys; set the whole value")
+    values = values or {}
+    return values | {place[0]: _with_value(values.get(place[0]), place[1:], value, key)}
+
+
+def _anchored(value: Any, place: tuple[str, ...], base: Path, overridden: Sequence[tuple[str, ...]]) -> Any:
+    if place in overridden:
+        base = Path()
+
+    def inner(item: Any, *key: str) -> Any:
+        return _anchored(item, (*place, *key), base, overridden)
+
+    if isinstance(value, Options) and not isinstance(value, ChatOptions):
+        return value.model_copy(
+            update={key: inner(getattr(value, key), key) for key in value.model_fields_set}
+        )
+    if isinstance(value, dict):
+        return {key: inner(item, key) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(inner, value))
+    if isinstance(value, Path) or (isinstance(value, str) and _names_a_path(value, place[-1], base)):
+        # Not resolve(): a link's own name can matter, as it does for a sparsify SAE.
+        return type(value)(os.path.abspath(base / Path(value).expanduser()))  # noqa: PTH100
+    return value
+
+
+def _names_a_path(text: str, key: str, base: Path) -> bool:
+    if key in _NAME_OR_FILE:
+        return text.endswith((".yaml", ".yml"))
+    if key not in _NAME_OR_PATH or not text or (key == "corpus" and text in _CORPORA):
+        return False
+    # What lies only in the working folder counts too, or it would be used in place of a missing file.
+    return text.startswith((".", "~", "/")) or any((folder / text).exists() for folder in (base, Path()))

@@ -1,0 +1,68 @@
+"""What a study's config holds."""
+
+from typing import Any, Self, TypeVar
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from steer_eval.discover.options import TrainOptions
+from steer_eval.harness.options import TaskOptions
+from steer_eval.llm.options import ChatOptions
+from steer_eval.options import ModelOptions, Options
+
+Section = TypeVar("Section", bound=Options)
+
+
+class StudySaes(Options):
+    """The SAEs of a study: loaded, or trained first."""
+
+    source: str | None = None
+    """A sae-lens release, a folder with one SAE, or a folder of such folders."""
+    sae_id: str | None = None
+    """An id or pattern that chooses among several SAEs a layer."""
+    train: TrainOptions | None = None
+    """The options of `steer-eval train-sae`."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.source is None) == (self.train is None):
+            raise ValueError("give either source or train, and set the other to null")
+        if self.train and self.sae_id:
+            raise ValueError("sae_id has no meaning with train")
+        if self.train and self.train.split == "all":
+            raise ValueError("train.split: a study keeps its test split unseen; use dev or train")
+        return self
+
+
+class SideEffectOptions(TaskOptions):
+    """What else each steering is measured on, to see what it breaks."""
+
+    tasks: tuple[str, ...] = ("steer_perplexity",)
+    """Any lm-eval tasks or groups. An empty list turns the checks off."""
+    limit: PositiveInt = 100
+    """Examples of each task's test split."""
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class StudyOptions(ModelOptions):
+    """A whole study."""
+
+    name: str = Field(pattern=r"^\w[\w .+()-]*$", max_length=100)
+    """The study's title, and its folder under runs/. Default: the config file's name."""
+    seed: int = Field(1234, ge=0, lt=2**32)
+    """Seeds every part that does not give its own."""
+    corpus: str = "flores"
+    """The parallel text of every part that does not name its own: flores, sample, or a path."""
+    sae: StudySaes | None = None
+    judge: ChatOptions | None = None
+    """The chat model that judges answers. Without one, nothing is sent anywhere."""
+    side_effects: SideEffectOptions = Field(default_factory=SideEffectOptions)
+
+    def inherited(self, section: Section) -> Section:
+        """The section, with the study's seed and corpus where it does not give its own."""
+        shared = {"seed": self.seed} | ({} if getattr(section, "texts", ()) else {"corpus": self.corpus})
+        unset = type(section).model_fields.keys() - section.model_fields_set
+        return section.model_copy(update={key: value for key, value in shared.items() if key in unset})
