@@ -16,7 +16,10 @@ from lm_eval.api.task import ConfigurableTask
 from steer_eval.errors import SteerEvalError
 from steer_eval.scoring.corpus import CorpusMetric
 
-SETTINGS = ("split", "corpus", "lid_model", "prompt_style", "source_languages")
+SETTINGS = (
+    *("split", "corpus", "lid_model", "prompt_style", "source_languages", "chat_protocol"),
+    *("judge", "judge_url", "judge_key_env", "formatter", "formatter_url", "formatter_key_env"),
+)
 
 
 class TaskData(dict[str, datasets.Dataset]):
