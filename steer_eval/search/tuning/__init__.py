@@ -1,0 +1,1 @@
+"""Tuning the weights of SAE features on a task (Farhang et al., Optimized Semantic Steering)."""

@@ -1,0 +1,125 @@
+"""One search for weights: choose the optimiser, continue the study with these settings, rank its trials."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.progress import OnProgress, silent
+from steer_eval.sae.encoder import content_hash
+from steer_eval.search.tuning.choices import NotLikelihood, Question, questions
+from steer_eval.search.tuning.gradient import descend
+from steer_eval.search.tuning.options import SearchOptions
+from steer_eval.search.tuning.space import Space
+from steer_eval.search.tuning.storage import open_study
+from steer_eval.search.tuning.tpe import run_tpe
+from steer_eval.search.tuning.trials import Training, run_trials
+from steer_eval.steering.steering import Steering
+
+FORMAT = 1
+JOURNAL = "tuning.journal"
+_GRADIENT_SETTINGS = {"epochs", "step_examples", "learning_rate"}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    study: str
+    """Its name in the storage."""
+    optimiser: str
+    space: Space
+    trials: tuple[FrozenTrial, ...]
+
+    def best(self, count: int) -> list[FrozenTrial]:
+        """The completed trials with the highest training scores, without repeats. There may be none."""
+        complete = [trial for trial in self.trials if trial.state == TrialState.COMPLETE]
+        distinct: dict[tuple[float, ...], FrozenTrial] = {}
+        for trial in sorted(complete, key=lambda trial: (-trial.values[0], -trial.number)):
+            distinct.setdefault(tuple(trial.params[name] for name in self.space.names), trial)
+        return list(distinct.values())[:count]
+
+    def steering(self, trial: FrozenTrial) -> Steering:
+        """With raw weights, so that its file needs nothing else."""
+        return self.space.steering(trial.params).with_provenance(
+            study=self.study, trial=trial.number, optimiser=trial.user_attrs["optimiser"]
+        )
+
+
+def tune(
+    training: Training,
+    space: Space,
+    options: SearchOptions,
+    folder: Path,
+    label: str = "tuning",
+    twin: Training | None = None,
+    on_progress: OnProgress = silent,
+) -> Tuned:
+    """Trials are always scored on `training`; gradients come from `twin` if there is one.
+
+    The trials go to `options.storage`, else to a journal in `folder`.
+    """
+    lm = training.prepared.lm
+    lm.check(space.unit)
+    optimiser, asked = _optimiser(twin or training, space, options)
+    settings = _settings(training, twin, space, options, descends=bool(asked))
+    name = f"{training.name}-{label}-{content_hash(settings)[:12]}"
+    step, first = f"{training.name}, {label}", options.epochs if asked else 0
+    wanted = first if optimiser == "gradient" else max(first, options.trials)
+
+    with open_study(options.storage or str(folder / JOURNAL), name, settings) as stored:
+        if len(stored.trials) < first:
+            found = descend(lm.engine, space, asked, options, partial(on_progress, f"{step}: gradient steps"))
+            for trial in run_trials(training, space, found[len(stored.trials) :], options, "gradient"):
+                stored.add(trial)
+        if len(stored.trials) < wanted:
+            on_progress(f"{step}: trials", len(stored.trials), wanted)
+            run_tpe(
+                stored, training, space, options, first, lambda n: on_progress(f"{step}: trials", n, wanted)
+            )
+        return Tuned(name, optimiser, space, tuple(stored.trials[:wanted]))
+
+
+def _optimiser(training: Training, space: Space, options: SearchOptions) -> tuple[str, list[Question]]:
+    """The optimiser, and what gradients are taken on if it takes any."""
+    if options.optimiser == "tpe":
+        return "tpe", []
+    try:
+        if not training.prepared.lm.engine.can_steer(space.unit):
+            raise NotLikelihood("the engine cannot run this model with these features")
+        asked = questions(training, options.objective)
+    except NotLikelihood as reason:
+        if options.optimiser == "auto":
+            return "tpe", []
+        raise SteerEvalError(f"there are no gradients, because {reason}; use the optimiser tpe") from None
+    return "gradient" if options.optimiser == "auto" else options.optimiser, asked
+
+
+def _settings(
+    training: Training, twin: Training | None, space: Space, options: SearchOptions, descends: bool
+) -> dict[str, Any]:
+    """All that decides a trial's weights and score. The study is named after it, so no other is continued."""
+    unused = {"storage", "trials", "optimiser"} | (set() if descends else _GRADIENT_SETTINGS)
+    return {
+        "format": FORMAT,
+        **options.model_dump(mode="json", exclude=unused),
+        "model": training.prepared.lm.identity,
+        "features": {feature.name: feature.scale for feature in space.features},
+        "directions": space.unit.fingerprint,
+        "examples": _content(training),
+        "gradient_examples": _content(twin) if twin and descends else None,
+    }
+
+
+def _content(training: Training) -> str:
+    """A hash of the examples, their prompts and decoding, and how the task scores them."""
+    config = training.task.dump_config()
+    metadata = config.pop("metadata", None) or {}
+    config["metadata"] = {k: v for k, v in metadata.items() if k not in ("config_source", "pretrained")}
+    examples = [(example.doc, example.calls) for example in training.examples]
+    return content_hash(
+        re.sub(r" at 0x\w+", "", json.dumps([config, examples], sort_keys=True, default=repr))
+    )
