@@ -56,12 +56,19 @@ class Activations:
 
         Those are attention sinks, which would swamp any mean. A text with no other token is left out.
         """
+        for batch in self.placed_tokens(site):
+            yield {text: rows for text, (_, rows) in batch.items()}
+
+    def placed_tokens(self, site: str) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
+        """`tokens`, each text's preceded by their positions, counted from 0 after the start token."""
         norms = [x.float().norm(dim=-1) for _, x in self._read(site, False)]
         ceiling = HUGE_NORM * torch.cat(norms).median()
         for (texts, x), norm in zip(self._read(site, False), norms, strict=True):
             sizes = [self._lengths[text] - 1 for text in texts]
             parts = zip(texts, x.split(sizes), (norm <= ceiling).split(sizes), strict=True)
-            if batch := {text: rows[kept] for text, rows, kept in parts if kept.any()}:
+            if batch := {
+                text: (kept.nonzero()[:, 0], rows[kept]) for text, rows, kept in parts if kept.any()
+            }:
                 yield batch
 
     def means(self, site: str) -> tuple[list[int], Tensor]:

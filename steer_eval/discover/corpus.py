@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from steer_eval.data.parallel import load_parallel
 from steer_eval.data.sources import describe_files
-from steer_eval.discover.options import CorpusOptions, FindOptions, TrainOptions
+from steer_eval.discover.options import CorpusOptions, FindOptions, TextOptions
 from steer_eval.errors import SteerEvalError
 from steer_eval.userfiles import read_lines
 
@@ -55,9 +55,9 @@ def _files(paths: Mapping[str, Path], sentences: int | None) -> Corpus:
     return Corpus(groups, describe_files("own text", files))
 
 
-def read_corpus(options: FindOptions | TrainOptions) -> Corpus:
+def read_corpus(options: FindOptions | TextOptions) -> Corpus:
     """Needs no model, so a command can report bad text before it loads one."""
-    if isinstance(options, TrainOptions):
+    if isinstance(options, TextOptions):
         if options.texts:
             return _files({str(path): path for path in options.texts}, options.sentences)
     elif options.positive and options.negative:

@@ -108,8 +108,8 @@ class FindOptions(CorpusOptions):
         return self
 
 
-class TrainOptions(SaeOptions, CorpusOptions):
-    """What to train SAEs on."""
+class TextOptions(CorpusOptions):
+    """A corpus, or plain texts."""
 
     texts: tuple[Path, ...] = Field((), json_schema_extra={"verbatim": True})
     """Instead of a corpus: files with one text a line. Repeat the flag for each."""
@@ -121,3 +121,7 @@ class TrainOptions(SaeOptions, CorpusOptions):
         if self.texts:
             self._refuse_corpus("texts")
         return self
+
+
+class TrainOptions(SaeOptions, TextOptions):
+    """What to train SAEs on."""

@@ -13,9 +13,9 @@ FORMAT = 1
 CACHE_VARIABLE = "STEER_EVAL_CACHE"
 
 
-def cache_folder() -> Path:
+def cache_folder(part: str = "chat") -> Path:
     root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("steer-eval")
-    return Path(root).expanduser() / "chat"
+    return Path(root).expanduser() / part
 
 
 def request_key(request: object) -> str:
