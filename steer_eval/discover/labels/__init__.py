@@ -1,0 +1,1 @@
+"""Feature labels: reading and writing them, searching them, and choosing features by concept."""
