@@ -16,6 +16,10 @@ from steer_eval.search.racing import round_sizes, survivors
 from steer_eval.steering.steering import Steering
 
 
+class NoScore(SteerEvalError):
+    """Every candidate failed, or has a score that is undefined."""
+
+
 @dataclass(frozen=True)
 class Standing:
     """A candidate's scores on the examples that it was run on. A failed one has none."""
@@ -99,7 +103,7 @@ def rank_candidates(
         if failed and not math.isnan(ranked[0].score):
             return rank_candidates(prepared, others, objective, race, keep, on_progress) + failed
     if math.isnan(ranked[0].score):
-        raise SteerEvalError(f"no candidate has a score on {task}: {ranked[0].failure or 'it is undefined'}")
+        raise NoScore(f"no candidate has a score on {task}: {ranked[0].failure or 'it is undefined'}")
     return ranked
 
 
