@@ -120,10 +120,10 @@ def test_check_names_the_cause(server, dead_url, monkeypatch, tmp_path):
     monkeypatch.setattr(chat, "CHECK_RETRIES", 0)
     with pytest.raises(SteerEvalError, match="does not answer"):
         connect("m", dead_url).check()
-    with pytest.raises(SteerEvalError, match="404.*/v1"):
+    with pytest.raises(SteerEvalError, match=r"404.*/v1"):
         connect("m", server.url.removesuffix("/v1")).check()
     server.script = lambda request: failure(401)
-    with pytest.raises(SteerEvalError, match="needs a key.*STEER_EVAL_API_KEY"):
+    with pytest.raises(SteerEvalError, match=r"needs a key.*STEER_EVAL_API_KEY"):
         connect("m", server.url).check()
     (tmp_path / "file").touch()
     monkeypatch.setenv("STEER_EVAL_CACHE", str(tmp_path / "file"))

@@ -1,0 +1,3 @@
+include: _amazon_yaml
+task: steer_amazon_en
+dataset_kwargs: {data_set: amazon, language: en}

@@ -1,0 +1,3 @@
+include: _xnli_mc_yaml
+task: steer_xnli_en_mc
+dataset_kwargs: {data_set: xnli, language: en}

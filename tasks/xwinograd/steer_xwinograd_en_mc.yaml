@@ -1,0 +1,3 @@
+include: _xwinograd_mc_yaml
+task: steer_xwinograd_en_mc
+dataset_kwargs: {data_set: xwinograd, language: en}
