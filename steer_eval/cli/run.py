@@ -63,7 +63,7 @@ def show_rows(study: Study) -> None:
     """A table for each experiment's held-out rows."""
     experiments = defaultdict(list)
     for row in study.rows:
-        if row.split == "test" and not (row.in_sample or row.descriptive):
+        if row.split == "test" and not row.in_sample:
             experiments[row.experiment].append(row)
     for experiment, rows in experiments.items():
         title = f"{experiment}: {rows[0].primary_metric} on {rows[0].n} held-out examples"

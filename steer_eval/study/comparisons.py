@@ -41,7 +41,7 @@ def with_comparisons(measured: Sequence[Measured]) -> list[Row]:
 
 def _is_tested(each: Measured) -> bool:
     row = each.row
-    return row.split == "test" and each.scores is not None and not (row.in_sample or row.descriptive)
+    return row.split == "test" and each.scores is not None and not row.in_sample
 
 
 def _is_baseline(row: Row, of: Row) -> bool:

@@ -18,7 +18,7 @@ _CORPORA = {"flores", "sample"}
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
-    """Paths in the file are relative to the file, and those in `a.b=value` overrides to the working folder."""
+    """Paths in the file are relative to it, and those in `a.b=value` overrides to the working folder."""
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise SteerEvalError(f"{path}: a config is a mapping of keys to values, such as `model: gpt2`")

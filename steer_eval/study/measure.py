@@ -117,8 +117,8 @@ def bounds(estimate: Estimate) -> dict[str, Any]:
 
 
 def _row_id(fields: Mapping[str, Any]) -> str:
-    parts = [fields.get(name) for name in ("task", "split", "method", "name", "tuned_on", "rank")]
-    flags = [name for name in ("in_sample", "descriptive") if fields.get(name)]
+    parts = [fields.get(name) for name in ("task", "split", "method", "checks", "name", "tuned_on", "rank")]
+    flags = ["in_sample"] * bool(fields.get("in_sample"))
     return "/".join(str(part) for part in [*parts, *flags] if part is not None)
 
 

@@ -8,6 +8,7 @@ from steer_eval.discover.options import TrainOptions
 from steer_eval.harness.options import TaskOptions
 from steer_eval.llm.options import ChatOptions
 from steer_eval.options import ModelOptions, Options
+from steer_eval.study.language_options import LanguageOptions
 
 Section = TypeVar("Section", bound=Options)
 
@@ -60,6 +61,7 @@ class StudyOptions(ModelOptions):
     judge: ChatOptions | None = None
     """The chat model that judges answers. Without one, nothing is sent anywhere."""
     side_effects: SideEffectOptions = Field(default_factory=SideEffectOptions)
+    language: LanguageOptions | None = None
 
     def inherited(self, section: Section) -> Section:
         """The section, with the study's seed and corpus where it does not give its own."""

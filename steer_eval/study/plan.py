@@ -45,7 +45,7 @@ def evaluation(
     options = config.inherited(options or TaskOptions())
     shared = {"corpus": config.corpus} if task.startswith(_READ_THE_CORPUS) else {}
     if config.judge and task.startswith("steer_mlqa"):
-        shared |= config.judge.as_metadata("judge")
+        shared |= config.judge.as_metadata("judge") | {"primary_metric": "judge_acc,none"}
     own = as_settings(options.metadata, "metadata")
     if "split" in own:
         raise SteerEvalError("metadata: a study chooses the splits itself; leave split out")

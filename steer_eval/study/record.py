@@ -65,8 +65,6 @@ class Row(Record):
     """Shows what can be had without a meaningful steering."""
     checks: str | None = None
     """The method that this control is matched to. None: every method of the experiment."""
-    descriptive: bool = False
-    """Only describes, such as a winner at another strength: it is in no test, and no method's result."""
     in_sample: bool = False
     """Chosen on the examples that it is scored on, so the score is too good."""
     too_small: bool = False
@@ -115,6 +113,10 @@ class Candidate(Record):
     objective: float | None
     metrics: dict[str, float | None]
     failure: str | None = None
+    varies: str | None = None
+    """On a strength curve: the candidate whose weights are multiplied. Such a point is in no choice."""
+    multiple: float | None = None
+    """Of that candidate's weights."""
 
 
 class TunedFeature(Record):

@@ -10,12 +10,16 @@ from steer_eval.progress import OnProgress, silent
 from steer_eval.study.comparisons import with_comparisons
 from steer_eval.study.context import Run
 from steer_eval.study.folder import locked, publish
+from steer_eval.study.language import run_language
+from steer_eval.study.language_plan import plan_language
 from steer_eval.study.measure import Findings
 from steer_eval.study.options import StudyOptions
 from steer_eval.study.plan import Plan, Work, check_tasks, plan_saes, side_effect_evaluations
 from steer_eval.study.record import Study
 
-SECTIONS: dict[str, tuple[Callable[[StudyOptions, bool], Plan], Callable[[Run], Findings]]] = {}
+SECTIONS: dict[str, tuple[Callable[[StudyOptions, bool], Plan], Callable[[Run], Findings]]] = {
+    "language": (plan_language, run_language),
+}
 """By the config's key: the function that plans the section (offline or not), and the one that runs it."""
 
 _PACKAGES = ("steer-eval", "lm-eval", "torch", "transformers", "sae-lens", "sacrebleu")

@@ -1,0 +1,154 @@
+"""The `language` section of a study's config."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from steer_eval.discover.options import FindOptions
+from steer_eval.errors import did_you_mean
+from steer_eval.harness.options import TaskOptions
+from steer_eval.options import Options
+
+PROMPTED_SAE = "sae+prompt"
+MLQA_LANGUAGES = ("de", "es", "zh")
+_RESERVED = ("none", "prompt", "random", "sae", "mean_diff", "neurons")
+
+
+def _listed(value: Any) -> Any:
+    """One item stands for a list of one, and an item that comes twice counts once."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return None if value is None else [item for place, item in enumerate(items) if item not in items[:place]]
+
+
+class Search(FindOptions):
+    """One pass over the corpus: the options of `steer-eval find`, less those that the study supplies."""
+
+    methods: tuple[Literal["sae", "mean_diff", "neurons"], ...] = Field(("sae",), min_length=1)
+    """They share the pass."""
+    strengths: tuple[PositiveFloat, ...] = Field((1.0,), min_length=1)
+    """Each steering found is a candidate at each of these multiples of its weights."""
+    label: str | None = Field(None, pattern=r"^[a-z][a-z0-9_]*$")
+    """Gives this search rows of its own, under this method name, such as sae_combined."""
+
+    _strengths = field_validator("strengths", mode="before")(_listed)
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        for name in sorted({"sae", "sae_id", "targets", "positive", "negative"} & self.model_fields_set):
+            raise ValueError(f"{name} does not belong here: the study's sae and language.targets settle it")
+        if self.split == "all":
+            raise ValueError("split: a study keeps its test split unseen; use dev or train")
+        if "sae" not in self.methods and self.combine:
+            raise ValueError("combine needs sae among the methods")
+        if "sae" in self.methods and not (self.top or self.combine):
+            raise ValueError("top is 0 and combine is empty, so no feature would be kept")
+        if self.label and (len(self.methods) > 1 or self.label in _RESERVED):
+            raise ValueError(f"a label names a search with one method, and is none of {', '.join(_RESERVED)}")
+        return self
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The name that each of its methods has in rows."""
+        return {method: self.label or method for method in self.methods}
+
+
+class Experiment(TaskOptions):
+    """One kind of task, run for each language."""
+
+    languages: tuple[str, ...] | None = Field(None, min_length=1)
+    """Default: every target that the task suits."""
+    methods: tuple[str, ...] | None = Field(None, min_length=1)
+    """The steering methods to compare. Default: all that were found."""
+    select_limit: PositiveInt = 100
+    """Examples of the validation split, on which steerings are chosen."""
+    test_limit: PositiveInt = 100
+    """Examples of the test split, on which they are reported."""
+    objective: str = "default"
+    """What the choice maximises, as in `steer-eval sweep`: default, paper, or a metric."""
+    exhaustive: bool = False
+    """Run every candidate on every selection example, for even curves by layer. Default: race them."""
+    strengths: tuple[PositiveFloat, ...] = ()
+    """Also run each method's choice at these multiples of its weights, on the selection split."""
+    strengths_by_layer: bool = False
+    """Do so for the best SAE steering of every layer too."""
+
+    _lists = field_validator("languages", "methods", "strengths", mode="before")(_listed)
+
+
+class LanguageOptions(Options):
+    """Steer towards languages, after Zwirner et al."""
+
+    targets: tuple[str, ...] = Field(("de", "es", "fr", "ja", "zh"), min_length=1)
+    """The languages to steer towards. en adds translation into English."""
+    find: dict[str, Search | None] = Field(min_length=1)
+    """The searches for candidates, each under a name of your choice. null turns one off."""
+    controls: tuple[str, ...] | None = None
+    """The methods that get a `random` row. Default: all but neurons, which add no vector."""
+    finalists: PositiveInt = 3
+    """How many of a method's best on translation go on to sae+prompt and to MLQA."""
+    in_sample: bool = False
+    """Also choose SAE features on the test examples, as the paper does, and label those rows."""
+    generate: Experiment | None = None
+    """Sampling from the start token alone."""
+    translate: Experiment | None = None
+    mlqa: Experiment | None = None
+
+    _lists = field_validator("targets", "controls", mode="before")(_listed)
+
+    @property
+    def searches(self) -> dict[str, Search]:
+        return {name: search for name, search in self.find.items() if search}
+
+    @property
+    def experiments(self) -> dict[str, Experiment]:
+        return {kind: each for kind in ("generate", "translate", "mlqa") if (each := getattr(self, kind))}
+
+    @property
+    def methods(self) -> dict[str, str]:
+        """Each method's name in rows, and how it is found."""
+        return {name: method for search in self.searches.values() for method, name in search.names.items()}
+
+    @property
+    def controlled(self) -> tuple[str, ...]:
+        vectors = tuple(name for name, method in self.methods.items() if method != "neurons")
+        return vectors if self.controls is None else self.controls
+
+    def methods_of(self, kind: str) -> tuple[str, ...]:
+        default = self.methods_of("translate") if kind == "mlqa" else tuple(self.methods)
+        return self.experiments[kind].methods or default
+
+    def languages_of(self, kind: str) -> tuple[str, ...]:
+        """An unsteered model mostly samples English already, and MLQA has only some languages."""
+        if given := self.experiments[kind].languages:
+            return given
+        if kind == "mlqa":
+            return tuple(code for code in self.languages_of("translate") if code in MLQA_LANGUAGES)
+        return tuple(code for code in self.targets if kind == "translate" or code != "en")
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        if not self.searches or not self.experiments:
+            raise ValueError("give a search under find, and at least one of generate, translate and mlqa")
+        if self.mlqa and not self.translate:
+            raise ValueError("mlqa takes its candidates from translate; add translate, or set mlqa to null")
+        vectors = [name for name, method in self.methods.items() if method != "neurons"]
+        _among("controls", self.controlled, vectors)
+        for kind in self.experiments:
+            source = "translate" if kind == "mlqa" else None
+            _among(
+                f"{kind}.methods", self.methods_of(kind), self.methods_of(source) if source else self.methods
+            )
+            _among(
+                f"{kind}.languages",
+                self.languages_of(kind),
+                self.languages_of(source) if source else self.targets,
+            )
+            if not self.languages_of(kind):
+                raise ValueError(f"{kind} suits none of the targets; set it to null, or give its languages")
+        return self
+
+
+def _among(place: str, given: tuple[str, ...], known: Any) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{place}: {name!r} is not among {', '.join(known)}{did_you_mean(name, known)}")
