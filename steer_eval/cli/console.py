@@ -28,8 +28,11 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bars() -> Iterator[OnProgress]:
-    """A bar with time remaining for each running step; a line for each step where there is no terminal."""
+def progress_bars(quiet_for: float = 0) -> Iterator[OnProgress]:
+    """A bar with time remaining for each running step; a line for each step where there is no terminal.
+
+    A step leaves no line during its first `quiet_for` seconds.
+    """
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), Bar(), MofNCompleteColumn()
     with Progress(*columns, TimeRemainingColumn(), console=err, transient=True) as bars:
         running: dict[str, TaskID] = {}
@@ -40,10 +43,12 @@ def progress_bars() -> Iterator[OnProgress]:
                 running[step] = bars.add_task(step, total=total)
             bars.update(running[step], completed=done, total=total)
             task = next(task for task in bars.tasks if task.id == running[step])
+            loud = (task.elapsed or 0) >= quiet_for
             if done >= total:
-                err.print(f"{step}: done in {task.elapsed or 0:.0f} s")
+                if loud:
+                    err.print(f"{step}: done in {task.elapsed or 0:.0f} s")
                 bars.remove_task(running.pop(step))
-            elif not err.is_terminal and tenths.get(step) != (tenth := 10 * done // total):
+            elif loud and not err.is_terminal and tenths.get(step) != (tenth := 10 * done // total):
                 tenths[step] = tenth
                 left = f", about {(task.elapsed or 0) * (total - done) / done:.0f} s left" if done else ""
                 err.print(f"{step}: {done}/{total}{left}")
