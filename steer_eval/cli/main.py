@@ -10,8 +10,10 @@ from steer_eval.cli.console import err
 from steer_eval.errors import SteerEvalError
 
 COMMANDS: list[str] = [
+    "demo",
     "run",
     "find",
+    "features",
     "train-sae",
     "generate",
     "sweep",

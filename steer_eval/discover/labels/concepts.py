@@ -126,13 +126,17 @@ def _column(path: Path) -> list[str]:
 
 def _lines(path: Path) -> list[str]:
     """One concept a line, without comments, list marks, and a heading above them."""
-    lines = [text for line in read_lines(path, MAX_SETTINGS_BYTES) if (text := line.strip())]
-    lines = [line for line in lines if not line.startswith("#")]
-    if lines and (
-        re.fullmatch(r"concepts?|.*:", lines[0], re.IGNORECASE)
-        or (lines[1:] and all(map(_ITEM.fullmatch, lines[1:])) and not _ITEM.fullmatch(lines[0]))
-    ):
-        del lines[0]
+    stripped = (line.strip() for line in read_lines(path, MAX_SETTINGS_BYTES))
+    text = "\n".join(line for line in stripped if not line.startswith("#")).strip()
+    first, *rest = [line for line in text.split("\n") if line] or [""]
+    lines = [first, *rest]
+    if not _ITEM.fullmatch(first) and rest:
+        if re.fullmatch(r"concepts?|.*:", first, re.IGNORECASE) or all(map(_ITEM.fullmatch, rest)):
+            lines = rest
+        elif re.fullmatch(r".+\n\n+.+(\n.+)+", text):
+            raise SteerEvalError(
+                f"{path}: {first!r} could be a title or a concept; put # before it, or remove the blank line"
+            )
     return [item["text"] if (item := _ITEM.fullmatch(line)) else line for line in lines]
 
 

@@ -65,13 +65,18 @@ def _peaks(activations: Activations, sae: LoadedSae, count: int) -> Peaks:
 
 
 def find_peaks(
-    lm: Any, saes: Sequence[LoadedSae], texts: Sequence[str], count: int, on_progress: OnProgress = silent
+    lm: Any,
+    saes: Sequence[LoadedSae],
+    texts: Sequence[str],
+    count: int,
+    on_progress: OnProgress = silent,
+    batch_tokens: int = BATCH_TOKENS,
 ) -> list[Peaks]:
     """One pass of the model for all the SAEs. Start tokens and tokens of huge norm are left out."""
     model, sites = lm.model, [sae.site for sae in saes]
     rows = tokenize(lm, texts)
     peaks: list[Peaks] = []
-    with record(model, rows, token_sites=sites, batch_tokens=BATCH_TOKENS, on_progress=on_progress) as seen:
+    with record(model, rows, token_sites=sites, batch_tokens=batch_tokens, on_progress=on_progress) as seen:
         on_progress("Encoding activations", 0, len(saes))
         for sae in saes:
             peaks.append(_peaks(seen, replace(sae, encoder=sae.encoder.to(model.device)), count))

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from steer_eval.options import Options
+from steer_eval.discover.options import TextOptions
+from steer_eval.options import ModelOptions, Options
 
 NEURONPEDIA, CORPUS = "neuronpedia", "corpus"
 MAX_CONCEPTS = 1000
@@ -77,3 +78,19 @@ class SelectorOptions(Options):
     @property
     def has_concepts(self) -> bool:
         return bool(self.concepts or self.concepts_file or self.selector)
+
+
+class FeaturesOptions(TextOptions):
+    """The SAEs of `steer-eval features`, and the texts that their labels are written from."""
+
+    sae: str
+    """A sae-lens release, a folder with one SAE, or a folder of such folders."""
+    sae_id: str | None = None
+    """An id or pattern that chooses among several SAEs a layer."""
+    top: PositiveInt = 10
+    """Features shown for each query."""
+
+
+class OptionalModelOptions(ModelOptions):
+    model: str = ""
+    """A Hugging Face model id, or a local folder. Needed to write labels or to measure maxima."""

@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -71,14 +71,9 @@ def _number(record: Mapping[str, Any], column: str, where: str) -> float:
 
 
 def _whole(record: Mapping[str, Any], column: str, where: str) -> int:
-    cell = str(record[column]).strip()
-    # No index has a fraction, so a spreadsheet's 1.234 and 1,234 can mean only one thing.
-    if isinstance(record, Row) and re.fullmatch(r"[2-9][0-9]{0,2}|1[0-9]{0,2}", cell[:-4]):
-        if cell[-4] in ".," and cell[-3:].isdecimal() and cell[-3:] != "000":
-            return int(cell[:-4] + cell[-3:])
     number = _number(record, column, where)
     if number < 0 or not number.is_integer():
-        raise SteerEvalError(f"{where}: {column} must be a whole number from 0 up, not {cell!r}")
+        raise SteerEvalError(f"{where}: {column} must be a whole number from 0 up, not {record[column]!r}")
     return int(number)
 
 
@@ -127,12 +122,28 @@ def parse_row(record: Any, where: str, file_layer: int | None = None) -> LabelRo
     return LabelRow(where, index, " ".join(text.split()), layer, sae, maximum, from_neuronpedia)
 
 
+def _without_grouping(rows: list[Row], columns: Iterable[str]) -> list[Row]:
+    """No index has a fraction, so `1.234` is 1234; unless the whole column is shown with three decimals."""
+    for column in columns:
+        grouped = [bool(re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", row[column])) for row in rows]
+        if not all(row[column].endswith((".000", ",000")) for row in rows if row[column]):
+            rows = [
+                replace(row, cells={**row, column: re.sub("[.,]", "", row[column])}) if has_mark else row
+                for row, has_mark in zip(rows, grouped, strict=True)
+            ]
+        elif rows and all(grouped):
+            raise SteerEvalError(
+                f"{rows[0].where}: {column} {rows[0][column]!r} could be in thousands; write only its digits"
+            )
+    return rows
+
+
 def _table(path: Path) -> list[Row]:
     for line in read_lines(path)[: MAX_TITLE_LINES + 1]:
         names = [_column(cell) for cell in re.split(r"[,;\t]", line)]
         found = [[name for name in names if name in known] for known in (INDEX_COLUMNS, LABEL_COLUMNS)]
         if all(found):
-            return read_table(path, [names[0] for names in found])
+            return _without_grouping(read_table(path, [names[0] for names in found]), found[0])
     return read_table(path, ["index", "label"])
 
 

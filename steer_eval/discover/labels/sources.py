@@ -4,7 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from steer_eval.discover.labels.contexts import contexts_of, distinct_texts, find_peaks, token_spans
+from steer_eval.discover.labels.contexts import (
+    BATCH_TOKENS,
+    contexts_of,
+    distinct_texts,
+    find_peaks,
+    token_spans,
+)
 from steer_eval.discover.labels.files import from_rows, read_labels
 from steer_eval.discover.labels.labeller import ask_for_labels
 from steer_eval.discover.labels.labels import Kind, Label, Labels, SaeIdentity, SaeLabels
@@ -34,6 +40,7 @@ def labels_for(
     options: LabelOptions,
     texts: Sequence[str] | None = None,
     on_progress: OnProgress = silent,
+    batch_tokens: int = BATCH_TOKENS,
 ) -> Labels:
     """The labels of these SAEs' live features.
 
@@ -47,7 +54,7 @@ def labels_for(
     if source == CORPUS:
         if lm is None or texts is None:
             raise SteerEvalError(f"writing labels for {saes[0].name} needs its model, and texts to read")
-        parts = _write(lm, saes, options, distinct_texts(texts), on_progress)
+        parts = _write(lm, saes, options, distinct_texts(texts), on_progress, batch_tokens)
         return Labels(tuple(parts), options.embedding_model)
 
     if source == NEURONPEDIA:
@@ -56,7 +63,7 @@ def labels_for(
         same_units = {sae.fingerprint for sae in saes if in_neuronpedia_units(sae)}
         parts = read_labels(source, list(map(identity, saes)), same_units)
     if lm is not None and texts is not None:
-        parts = _with_maxima(lm, saes, parts, distinct_texts(texts), on_progress)
+        parts = _with_maxima(lm, saes, parts, distinct_texts(texts), on_progress, batch_tokens)
     elif lm is not None and not all(part.dead_left_out for part in parts):
         raise SteerEvalError(f"{source} does not say which features are dead; give texts to measure that on")
     return Labels(tuple(parts), options.embedding_model)
@@ -74,10 +81,15 @@ def _describe(lm: Any, texts: Sequence[str]) -> str:
 
 
 def _with_maxima(
-    lm: Any, saes: Sequence[LoadedSae], parts: list[SaeLabels], texts: list[str], on_progress: OnProgress
+    lm: Any,
+    saes: Sequence[LoadedSae],
+    parts: list[SaeLabels],
+    texts: list[str],
+    on_progress: OnProgress,
+    batch_tokens: int,
 ) -> list[SaeLabels]:
     lacking = {number: saes[number] for number, part in enumerate(parts) if part.maxima_source is None}
-    found = find_peaks(lm, list(lacking.values()), texts, 1, on_progress) if lacking else []
+    found = find_peaks(lm, list(lacking.values()), texts, 1, on_progress, batch_tokens) if lacking else []
     measured = list(parts)
     for number, peaks in zip(lacking, found, strict=True):
         part, maxima = parts[number], peaks.maxima.tolist()
@@ -91,7 +103,12 @@ def _with_maxima(
 
 
 def _write(
-    lm: Any, saes: Sequence[LoadedSae], options: LabelOptions, texts: list[str], on_progress: OnProgress
+    lm: Any,
+    saes: Sequence[LoadedSae],
+    options: LabelOptions,
+    texts: list[str],
+    on_progress: OnProgress,
+    batch_tokens: int,
 ) -> list[SaeLabels]:
     client = None
     if options.labeller is not None:
@@ -100,7 +117,7 @@ def _write(
     spans, words, corpus = token_spans(lm, texts), WordLabeller(texts), _describe(lm, texts)
     parts = []
     for sae, peaks in zip(
-        saes, find_peaks(lm, saes, texts, options.label_contexts, on_progress), strict=True
+        saes, find_peaks(lm, saes, texts, options.label_contexts, on_progress, batch_tokens), strict=True
     ):
         if not (live := int(peaks.maxima.count_nonzero())):
             raise SteerEvalError(f"no feature of {sae.name} fires on the {len(texts)} texts")
