@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from torch import Tensor
 from steer_eval.errors import SteerEvalError
 from steer_eval.progress import OnProgress, silent
 from steer_eval.steering.hooks import StopForward, tap
-from steer_eval.steering.sites import locate
+from steer_eval.steering.sites import Location, locate
 
 HUGE_NORM = 5.0
 """A token is left out at a site where its norm is more than this many times the corpus's median."""
@@ -89,7 +89,9 @@ def tokenize(lm: Any, texts: Sequence[str]) -> list[list[int]]:
     return [[lm.prefix_token_id, *row] for row in rows]
 
 
-def _visit(model: Any, ids: Tensor, sites: Sequence[str], see: Any) -> None:
+def _visit(
+    model: Any, ids: Tensor, sites: Mapping[str, Location], see: Callable[[str, Tensor], None]
+) -> None:
     """Run the model until `see(site, [row, position, width])` has had every site."""
     waiting = set(sites)
 
@@ -103,8 +105,8 @@ def _visit(model: Any, ids: Tensor, sites: Sequence[str], see: Any) -> None:
             raise StopForward
 
     with ExitStack() as hooks, suppress(StopForward), torch.no_grad():
-        for site in sites:
-            hooks.enter_context(tap(locate(model, site), partial(hook, site)))
+        for site, location in sites.items():
+            hooks.enter_context(tap(location, partial(hook, site)))
         # Padding follows the text, where causal attention cannot see it, so no mask is needed.
         model(input_ids=ids.to(model.device), use_cache=False)
     if waiting:
@@ -114,7 +116,10 @@ def _visit(model: Any, ids: Tensor, sites: Sequence[str], see: Any) -> None:
 def probe(model: Any, sites: Sequence[str]) -> dict[str, Tensor]:
     """One token's activation at each site, which shows its width and dtype."""
     seen: dict[str, Tensor] = {}
-    _visit(model, torch.zeros((1, 2), dtype=torch.long), sites, lambda site, x: seen.update({site: x[0, 0]}))
+    located = {site: locate(model, site) for site in sites}
+    _visit(
+        model, torch.zeros((1, 2), dtype=torch.long), located, lambda site, x: seen.update({site: x[0, 0]})
+    )
     return seen
 
 
@@ -152,8 +157,8 @@ def record(
     row numbered in `mean_texts`."""
     lengths = [len(row) for row in rows]
     every_token, averaged = dict.fromkeys(token_sites), dict.fromkeys(mean_sites)
-    sites = list(every_token | averaged)
-    sample = probe(model, sites)
+    sites = {site: locate(model, site) for site in every_token | averaged}
+    sample = probe(model, list(sites))
     require_space(
         sum(sample[site].nbytes for site in every_token) * sum(lengths)
         + sum(4 * len(sample[site]) for site in averaged) * len(mean_texts)

@@ -10,9 +10,9 @@ from steer_eval.options import Options
 class SaeOptions(Options):
     """The shape of a TopK SAE, and how long it trains."""
 
-    width: PositiveInt = 256
-    """Features in each SAE."""
-    k: PositiveInt = 16
+    width: PositiveInt = 128
+    """Features in each SAE. Few, broad features steer language best; raise it to tell topics apart."""
+    k: PositiveInt = 32
     """Features active on each token."""
     steps: PositiveInt = 1000
     """Optimiser steps for each SAE."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def _batches(tokens: Tensor, size: int) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def _quality(sae: torch.nn.Module, tokens: Tensor) -> SaeQuality:
+def _quality(sae: Any, tokens: Tensor) -> SaeQuality:
     mean = tokens.mean(0, dtype=torch.float32).to(sae.device)
     error = variance = 0.0
     fired = torch.zeros(sae.cfg.d_sae, dtype=torch.int64, device=sae.device)
