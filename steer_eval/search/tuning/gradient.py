@@ -58,7 +58,7 @@ def descend(
     weights, bound = torch.zeros(len(space.features)), options.bound
     adam = torch.optim.Adam([weights], betas=(0.7, 0.99))
     batches = math.ceil(len(questions) / options.step_examples)
-    random, steps, found = np.random.default_rng(options.search_seed), options.epochs * batches, []
+    random, steps, found = np.random.default_rng(options.seed), options.epochs * batches, []
     on_step(0, steps)
     for epoch in range(options.epochs):
         orders = np.array_split(random.permutation(len(questions)), batches)

@@ -47,8 +47,8 @@ class SearchOptions(Options):
     """Examples in each gradient step."""
     learning_rate: PositiveFloat = 0.25
     """Adam's first step size, as a fraction of the bound."""
-    search_seed: NonNegativeInt = 0
-    """Fixes TPE's draws, the order of gradient steps and the random features."""
+    seed: NonNegativeInt = 1234
+    """Fixes TPE's draws and the order of gradient steps."""
     storage: str | None = Field(None, repr=False)
     """Where Optuna keeps the trials: a file, or a postgresql:// or sqlite:/// URL. Default: tuning.journal
     in the output folder."""

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def open_study(storage: str, name: str, settings: Mapping[str, Any]) -> Iterator
         held.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with _reported(storage):
-            opened = held.enter_context(_database(storage, name) if is_url(storage) else _journal(storage))
+            opened = held.enter_context(_opened(storage, name))
             study = optuna.create_study(
                 storage=opened, study_name=name, direction="maximize", load_if_exists=True
             )
@@ -51,6 +52,16 @@ def open_study(storage: str, name: str, settings: Mapping[str, Any]) -> Iterator
                 study.set_user_attr("settings", dict(settings))
             stored = StoredStudy(study, storage)
         yield stored
+
+
+def check_storage(storage: str) -> None:
+    """Raise now, and not after hours of other work, if the storage cannot be opened."""
+    with _reported(storage), _opened(storage, uuid.uuid4().hex):
+        pass
+
+
+def _opened(storage: str, name: str) -> AbstractContextManager[BaseStorage]:
+    return _database(storage, name) if is_url(storage) else _journal(storage)
 
 
 class _NoLock:

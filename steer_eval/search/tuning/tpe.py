@@ -56,7 +56,7 @@ def _in_memory(trials: Sequence[FrozenTrial], options: SearchOptions) -> optuna.
 
 def _ask(study: optuna.Study, number: int, space: Space, options: SearchOptions) -> optuna.Trial:
     # One seed for the whole study would draw the first trials again after each restart.
-    study.sampler = sampler(int(np.random.SeedSequence([options.search_seed, number]).generate_state(1)[0]))
+    study.sampler = sampler(int(np.random.SeedSequence([options.seed, number]).generate_state(1)[0]))
     return study.ask(distributions(space, options))
 
 

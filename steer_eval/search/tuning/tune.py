@@ -105,7 +105,7 @@ def _settings(
     unused = {"storage", "trials", "optimiser"} | (set() if descends else _GRADIENT_SETTINGS)
     return {
         "format": FORMAT,
-        **options.model_dump(mode="json", exclude=unused),
+        **options.model_dump(mode="json", include=SearchOptions.model_fields.keys() - unused),
         "model": training.prepared.lm.identity,
         "features": {feature.name: feature.scale for feature in space.features},
         "directions": space.unit.fingerprint,
