@@ -17,6 +17,8 @@ COMMANDS: list[str] = [
     "train-sae",
     "generate",
     "sweep",
+    "report",
+    "tune",
 ]
 
 app = typer.Typer(

@@ -15,6 +15,7 @@ from lm_eval.api.metrics import mean
 from steer_eval.errors import SteerEvalError, did_you_mean
 from steer_eval.harness.answering import SteeringFailed, respond, succeeded
 from steer_eval.harness.calls import Call, calls_for
+from steer_eval.harness.metric_keys import metric_keys
 from steer_eval.harness.model import SteeredHF
 from steer_eval.harness.results import run_info
 from steer_eval.harness.store import AnswerStore
@@ -99,6 +100,10 @@ class Prepared:
                 result |= run_info(self.lm, steering, outcome.touched, self.arguments)
             yield result
 
+    def replay(self, responses: Sequence[Any]) -> Result:
+        """The metrics and samples of responses from elsewhere: one for each call of each example."""
+        return self._scored(self.examples, iter(responses), brief=False)
+
     def scores(self, result: Result, task: str, key: str) -> Scores:
         """Each example's value of the metric `key`, such as `bleu,full`, with the task's aggregation."""
         if key not in (keys := metric_keys(result, task)):
@@ -132,11 +137,6 @@ class Prepared:
             log_samples=brief or self.arguments["log_samples"] or self.arguments["predict_only"],
             confirm_run_unsafe_code=self.arguments["confirm_run_unsafe_code"],
         )
-
-
-def metric_keys(result: Result, task: str) -> list[str]:
-    """The task's metrics as `name,filter`."""
-    return [key for key in result["results"][task] if "," in key and "_stderr," not in key]
 
 
 class _Replay:

@@ -34,12 +34,21 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
     return _anchored(config, (), path.expanduser().parent, overridden)
 
 
+def config_from(values: dict[str, Any]) -> StudyOptions:
+    """The config that a command's flags stand for. Paths are relative to the working folder."""
+    return _anchored(StudyOptions.parse(values, "options"), (), Path(), ())
+
+
 def _with_value(values: Any, place: Sequence[str], value: Any, key: str) -> Any:
     """A copy, because YAML anchors share one mapping between places."""
     if not place:
         return value
+    if values and isinstance(values, list) and all(isinstance(item, dict) for item in values):
+        return [_with_value(item, place, value, key) for item in values]
     if not isinstance(values, dict | None):
-        raise SteerEvalError(f"--set {key}: {values!r} has no keys; set the whole value")
+        raise SteerEvalError(
+            f"--set {key}: {place[0]} lies under a value that has no keys; set the whole value"
+        )
     values = values or {}
     return values | {place[0]: _with_value(values.get(place[0]), place[1:], value, key)}
 
@@ -66,6 +75,8 @@ def _anchored(value: Any, place: tuple[str, ...], base: Path, overridden: Sequen
 
 
 def _names_a_path(text: str, key: str, base: Path) -> bool:
+    if key == "storage":
+        return "://" not in text
     if key in _NAME_OR_FILE:
         return text.endswith((".yaml", ".yml"))
     if key not in _NAME_OR_PATH or not text or (key == "corpus" and text in _CORPORA):

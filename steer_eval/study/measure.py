@@ -1,25 +1,23 @@
 """Measure steerings on one split of a task, and make the leaderboard's rows."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steer_eval.harness.answering import SteeringFailed
-from steer_eval.harness.prepared import Prepared, Result, metric_keys
+from steer_eval.harness.metric_keys import higher_is_better, metric_keys, primary_metric
+from steer_eval.harness.prepared import Prepared, Result
 from steer_eval.harness.results import write_result
-from steer_eval.scoring.statistics import Estimate, Scores, interval, paired
-from steer_eval.search.objective import only_task, primary_metric
+from steer_eval.scoring.statistics import interval, paired
+from steer_eval.search.objective import only_task
 from steer_eval.steering.steering import Steering
 from steer_eval.study.context import Run
 from steer_eval.study.folder import built_once, digest, file_name
 from steer_eval.study.plan import Evaluation, side_effect_evaluations
 from steer_eval.study.record import Candidate, FeatureScore, Interval, Row, SideEffect, Tuning
 from steer_eval.study.reproduce import conditions, lm_eval_command
-
-FEWEST_EXAMPLES = 30
-"""Below this a row is marked as too small: a rate's interval can then be wider than ±0.17."""
+from steer_eval.study.rows import FEWEST_EXAMPLES, Measured, answer_shares, bounds, number
 
 
 @dataclass(frozen=True)
@@ -32,15 +30,8 @@ class Entry:
     """Further fields of its `Row`, such as name, language, winner, control, checks, tuned_on or rank."""
     failure: str | None = None
     """Why the method has no steering. Its row then says so, and nothing is run."""
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A row, and its primary metric on each example, for paired comparisons."""
-
-    row: Row
-    examples: tuple[str, ...] = ()
-    scores: Scores | None = None
+    result: Result | None = None
+    """From `Prepared.replay`, for answers that are not the model's own. Nothing is run."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ def measure(
     """One row for each entry, with its files written. `experiment` defaults to the task's name."""
     prepared = run.prepared(evaluation)
     task = only_task(prepared)
-    live = [entry.steering for entry in entries if entry.failure is None]
+    live = [entry.steering for entry in entries if entry.failure is None and entry.result is None]
     outcomes = iter(list(prepared.outcomes(live, on_progress=run.on_progress)))
     effects = _side_effects(run, [steering for steering in live if steering and side_effects])
     settings = prepared.tasks[task].config.metadata or {}
@@ -85,7 +76,7 @@ def measure(
 
     measured = []
     for entry in entries:
-        outcome = entry.failure or next(outcomes)
+        outcome = entry.failure or entry.result or next(outcomes)
         fields = shared | _described(run, evaluation, entry) | dict(entry.fields)
         fields["id"] = _row_id(fields)
         if isinstance(outcome, str | SteeringFailed):
@@ -99,21 +90,12 @@ def measure(
             **_written(run, evaluation, outcome, fields),
             metrics={key: Interval(**bounds(interval(each))) for key, each in scores.items()},
             primary_metric=primary,
-            higher_is_better=_higher_is_better(outcome, task, primary),
-            answer_shares=_answer_shares(scores),
+            higher_is_better=higher_is_better(outcome, task, primary),
+            answer_shares=answer_shares({key: each.value for key, each in scores.items()}),
             side_effects=tuple(effects.get(entry.steering.fingerprint, ()) if entry.steering else ()),
         )
         measured.append(Measured(row, examples, scores[primary]))
     return measured
-
-
-def number(value: float) -> float | None:
-    """As records store it: None where it is undefined."""
-    return value if math.isfinite(value) else None
-
-
-def bounds(estimate: Estimate) -> dict[str, Any]:
-    return {name: number(getattr(estimate, name)) for name in ("value", "low", "high")}
 
 
 def _row_id(fields: Mapping[str, Any]) -> str:
@@ -123,7 +105,7 @@ def _row_id(fields: Mapping[str, Any]) -> str:
 
 
 def _described(run: Run, evaluation: Evaluation, entry: Entry) -> dict[str, Any]:
-    if entry.failure:
+    if entry.failure or entry.result:
         return {"method": entry.method, "name": entry.method}
     if entry.steering is None:
         return {
@@ -149,22 +131,15 @@ def _written(run: Run, evaluation: Evaluation, result: Result, fields: Mapping[s
     # A judge can fill in verdicts on a rerun, and the row then gets new files.
     generated = result["configs"][task]["output_type"] == "generate_until"
     replies = [sample["filtered_resps"] for sample in result["samples"][task] if generated]
-    key = digest(run.key, evaluation.key, fields["conditions"], fields.get("steering_file"), replies)
+    key = digest(
+        run.key, evaluation.key, fields["conditions"], fields.get("steering_file", fields["name"]), replies
+    )
     folder = Path("results", f"{file_name(task)}-{label}-{key}").as_posix()
     built_once(run.folder, folder, lambda draft: write_result(result, draft, label))
     return {
         "results_file": f"{folder}/results_{label}.json",
         "samples_file": f"{folder}/samples_{task}_{label}.jsonl",
     }
-
-
-def _higher_is_better(result: Result, task: str, key: str) -> bool:
-    return result["higher_is_better"][task].get(key.partition(",")[0]) is not False
-
-
-def _answer_shares(scores: Mapping[str, Scores]) -> dict[str, float]:
-    shares = {key.partition(",")[0]: each.value for key, each in scores.items() if key.startswith("share_")}
-    return {name.removeprefix("share_"): value for name, value in shares.items() if math.isfinite(value)}
 
 
 def _side_effects(run: Run, steerings: Sequence[Steering]) -> dict[str, list[SideEffect]]:
@@ -190,5 +165,5 @@ def _change(prepared: Prepared, task: str, plain: Result, steered: Result | Stee
         task=task,
         metric=key,
         unsteered=number(before.value),
-        higher_is_better=_higher_is_better(plain, task, key),
+        higher_is_better=higher_is_better(plain, task, key),
     )

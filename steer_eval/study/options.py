@@ -9,6 +9,7 @@ from steer_eval.harness.options import TaskOptions
 from steer_eval.llm.options import ChatOptions
 from steer_eval.options import ModelOptions, Options
 from steer_eval.study.language_options import LanguageOptions
+from steer_eval.study.tuning_options import TuningOptions
 
 Section = TypeVar("Section", bound=Options)
 
@@ -62,6 +63,20 @@ class StudyOptions(ModelOptions):
     """The chat model that judges answers. Without one, nothing is sent anywhere."""
     side_effects: SideEffectOptions = Field(default_factory=SideEffectOptions)
     language: LanguageOptions | None = None
+    tuning: tuple[TuningOptions, ...] = ()
+    """One task's tuning, or a list of them."""
+
+    @field_validator("tuning", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value or ()
+
+    @field_validator("tuning")
+    @classmethod
+    def _each_task_once(cls, value: tuple[TuningOptions, ...]) -> tuple[TuningOptions, ...]:
+        if len({each.task for each in value}) < len(value):
+            raise ValueError("a task is tuned twice; put the second in a study of its own")
+        return value
 
     def inherited(self, section: Section) -> Section:
         """The section, with the study's seed and corpus where it does not give its own."""

@@ -16,9 +16,12 @@ from steer_eval.study.measure import Findings
 from steer_eval.study.options import StudyOptions
 from steer_eval.study.plan import Plan, Work, check_tasks, plan_saes, side_effect_evaluations
 from steer_eval.study.record import Study
+from steer_eval.study.tuning import run_tuning
+from steer_eval.study.tuning_plan import plan_tuning
 
 SECTIONS: dict[str, tuple[Callable[[StudyOptions, bool], Plan], Callable[[Run], Findings]]] = {
     "language": (plan_language, run_language),
+    "tuning": (plan_tuning, run_tuning),
 }
 """By the config's key: the function that plans the section (offline or not), and the one that runs it."""
 
