@@ -25,6 +25,7 @@ from steer_eval.harness.calls import calls_for
 from steer_eval.harness.identity import model_identity
 from steer_eval.harness.store import AnswerStore
 from steer_eval.options import ModelOptions
+from steer_eval.redaction import without_secrets
 from steer_eval.steering.arguments import STEERING_ARGS, from_model_args
 from steer_eval.steering.edits import finite
 from steer_eval.steering.hooks import check
@@ -57,6 +58,12 @@ class SteeredHF(HFLM):
             raise SteerEvalError(f"memory_gb must be above 0, not {memory_gb}")
         rows = rows_for(batch_size, max_batch_size)
         self.steering = from_model_args(**{name: arguments.pop(name, None) for name in STEERING_ARGS})
+
+        plain = {k: v for k, v in arguments.items() if isinstance(v, str | int | float | dict)}
+        self.model_args = (
+            without_secrets({"pretrained": pretrained, **plain}) if isinstance(pretrained, str) else None
+        )
+        """What loads this model again, unsteered."""
 
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:

@@ -40,6 +40,7 @@ def run_info(
     config = {
         "model": lm.name,
         **{key: arguments[name] for key, name in _RECORDED.items()},
+        "model_args": arguments["model_args"] or lm.model_args,
         "batch_sizes": [],
     }
     info = {

@@ -1,7 +1,8 @@
 """What a search maximises, as a score on each example."""
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.harness.prepared import Prepared, Result, metric_keys
+from steer_eval.harness.metric_keys import higher_is_better, metric_keys, primary_metric
+from steer_eval.harness.prepared import Prepared, Result
 from steer_eval.scoring.statistics import Scores, weighted_sum
 
 
@@ -10,11 +11,6 @@ def only_task(prepared: Prepared) -> str:
         first, *others = prepared.tasks
         raise SteerEvalError(f"choose on one task, not on a group: {first} or one of {len(others)} others")
     return next(iter(prepared.tasks))
-
-
-def primary_metric(result: Result, task: str) -> str:
-    """The metric that the task's YAML names as `primary_metric`, else its first."""
-    return result["configs"][task].get("metadata", {}).get("primary_metric") or metric_keys(result, task)[0]
 
 
 def objective_scores(prepared: Prepared, result: Result, objective: str = "default") -> Scores:
@@ -34,8 +30,7 @@ def objective_scores(prepared: Prepared, result: Result, objective: str = "defau
     if objective == "default" and translation:
         return _clean_translation(scores("clean_lang_acc,first_line"), scores("chrf,first_line"))
     key = primary_metric(result, task) if objective == "default" else _full_key(objective, keys)
-    ascending = result["higher_is_better"][task].get(key.partition(",")[0]) is not False
-    return scores(key) if ascending else weighted_sum([(-1, scores(key))])
+    return scores(key) if higher_is_better(result, task, key) else weighted_sum([(-1, scores(key))])
 
 
 def _clean_translation(clean: Scores, chrf: Scores) -> Scores:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.scoring.statistics import Difference, Scores, holm, paired
-from steer_eval.study.measure import Measured, bounds, number
 from steer_eval.study.record import Comparison, Row
+from steer_eval.study.rows import Measured, bounds, number
 
 LEVEL = 0.05
 
@@ -19,6 +19,11 @@ def with_comparisons(measured: Sequence[Measured]) -> list[Row]:
             raise SteerEvalError(f"the study would have {count} rows called {row_id}")
     tested = [each for each in measured if _is_tested(each)]
     pairs = [(a, b) for a in tested for b in tested if _is_baseline(b.row, of=a.row)]
+    return compared(measured, pairs)
+
+
+def compared(measured: Sequence[Measured], pairs: Sequence[tuple[Measured, Measured]]) -> list[Row]:
+    """The rows, each pair's first with its difference from the second, corrected over all the pairs."""
     differences = [_difference(a, b) for a, b in pairs]
     # An undefined test finds nothing, but still counts among those tried.
     adjusted = holm([each.p if math.isfinite(each.p) else 1.0 for each in differences])

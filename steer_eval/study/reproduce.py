@@ -1,19 +1,12 @@
 """What pins a row down: the command that gives it again, and the conditions that it was measured under."""
 
-import json
-import shlex
-from typing import Any
-
 from lm_eval.utils import simple_parse_args_string
 
-from steer_eval.data.sources import DATA_VARIABLE, data_folder
+from steer_eval.data.sources import data_folder
 from steer_eval.harness.prepared import Prepared
 from steer_eval.study.context import Run
-from steer_eval.study.folder import digest
 from steer_eval.study.plan import Evaluation
-
-# These say where something lies. What lies there is hashed.
-_PLACES = ("data_source", "corpus", "config_source", "dataset_path", "dataset_kwargs")
+from steer_eval.study.provenance import conditions_hash, shell_command
 
 
 def lm_eval_command(run: Run, evaluation: Evaluation, steering_file: str | None) -> str:
@@ -38,28 +31,14 @@ def lm_eval_command(run: Run, evaluation: Evaluation, steering_file: str | None)
         "samples": given["samples"],
         "seed": options.seed,
     }
-    words = ["lm_eval"]
-    for flag, value in flags.items():
-        if value is not None:
-            words += [
-                f"--{flag}",
-                json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value),
-            ]
-    words += ["--apply_chat_template"] * options.apply_chat_template
-    data = f"{DATA_VARIABLE}={shlex.quote(str(folder))} " if (folder := data_folder()) else ""
-    return data + shlex.join(words)
+    return shell_command(flags | {"apply_chat_template": options.apply_chat_template}, data_folder())
 
 
 def conditions(prepared: Prepared, task: str) -> str:
-    """Leaves out the model, so that different models can be ranked together."""
-    config = prepared.tasks[task].dump_config()
-    return digest(
-        _placeless(config) | {"metadata": _placeless(config.get("metadata") or {})},
+    given = prepared.arguments
+    return conditions_hash(
+        prepared.tasks[task].dump_config(),
         [example.doc for example in prepared.examples[task]],
-        prepared.arguments["apply_chat_template"],
-        prepared.arguments["fewshot_random_seed"] if config.get("num_fewshot") else None,
+        given["apply_chat_template"],
+        given["fewshot_random_seed"],
     )
-
-
-def _placeless(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in _PLACES}
