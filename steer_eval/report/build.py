@@ -1,21 +1,39 @@
 """`leaderboard.json` and `report.html`, from result folders."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader
+from steer_eval.errors import SteerEvalError
+from steer_eval.report.leaderboard import leaderboard_json
+from steer_eval.report.page import contents_of, render_page
+from steer_eval.report.sources import read_sources
+from steer_eval.study.folder import STUDY
+from steer_eval.userfiles import write_atomic
 
-from steer_eval.study.record import FORMAT, Study
-from steer_eval.userfiles import read_text, write_atomic
 
+def build_report(folders: Sequence[Path], output: Path, export: bool = False) -> Path:
+    """Write both files into `output`, and return the page's path. Bad input leaves `output` as it was.
 
-def build_report(folders: Sequence[Path], output: Path) -> Path:
-    """Write both files into `output`, and return the page's path."""
-    studies = [Study.model_validate_json(read_text(folder / "study.json")) for folder in folders]
-    rows = [row for study in studies for row in study.rows]
-    board = {"format": FORMAT, "rows": [json.loads(row.model_dump_json()) for row in rows]}
-    write_atomic(output / "leaderboard.json", json.dumps(board, ensure_ascii=False, indent=1) + "\n")
-    templates = Environment(loader=PackageLoader("steer_eval.report", "assets"), autoescape=True)
-    write_atomic(output / "report.html", templates.get_template("page.html").render(rows=rows))
+    `export` also writes each figure into `figures/` and each table into `tables/`.
+    """
+    output = Path(output).expanduser()
+    if output.is_file():
+        raise SteerEvalError(f"{output} is a file; name a folder for the report")
+    sources = read_sources(folders)
+    if (output / STUDY).is_file() and [source.folder for source in sources] != [output.resolve()]:
+        raise SteerEvalError(
+            f"{output} holds a study, whose own report this would replace; name another folder"
+        )
+    contents = contents_of(sources)
+    files: dict[str, str | bytes] = {
+        "leaderboard.json": leaderboard_json(sources, output.resolve()),
+        "report.html": render_page(contents),
+    }
+    if export:
+        for figure in (figure for figures in contents.figures.values() for figure in figures):
+            files |= {f"figures/{figure.name}.svg": figure.svg, f"figures/{figure.name}.pdf": figure.pdf}
+        for name, formats in contents.exports.items():
+            files |= {f"tables/{name}.{end}": table.text for end, table in formats.items()}
+    for name, content in files.items():
+        write_atomic(output / name, content)
     return output / "report.html"

@@ -1,0 +1,27 @@
+// Downloads. Each line of a table was escaped when the page was built; here they are only chosen and joined.
+
+function download(name, content) {
+  const link = element("a", { download: name, href: URL.createObjectURL(new Blob([content])) });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+async function exportTable(button, format) {
+  const name = button.parentElement.dataset.table;
+  const [head, lines, foot] = (await unpack(stored.exports))[name][format];
+  const part = button.closest(".board, #leaderboard");
+  const place = (row) => (part.id ? row.dataset.row : row.dataset.line);
+  const chosen = part ? rowsIn(part).filter((row) => !row.hidden).map((row) => lines[place(row)]) : lines;
+  download(`${name}.${format}`, head + chosen.join("") + foot);
+}
+
+function exportFigure(figure, format) {
+  const { name } = figure.dataset;
+  const svg = () => new XMLSerializer().serializeToString(figure.querySelector("svg"));
+  download(`${name}.${format}`, format === "pdf" ? bytesOf(stored.pdfs[name]) : svg());
+}
+
+for (const button of document.querySelectorAll(".export button")) {
+  const [figure, { format }] = [button.closest("figure"), button.dataset];
+  button.addEventListener("click", () => (figure ? exportFigure(figure, format) : exportTable(button, format)));
+}

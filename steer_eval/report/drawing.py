@@ -1,0 +1,117 @@
+"""How figures look, and how they become SVG and PDF."""
+
+import functools
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+# Okabe and Ito's palette for colour-blind readers, less its yellow. Markers repeat what the colours say.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dv<P>Xp*h"
+GREY = "#707070"
+_FONTS = (
+    *("DejaVu Sans", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari"),
+    *("Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS"),
+)
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#E8E8E8",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4.5,
+}
+_WIDTH = 10.0
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    draw: Callable[[Figure], None]
+
+
+@dataclass(frozen=True)
+class Drawn:
+    name: str
+    """For its files."""
+    title: str
+    caption: str
+    svg: str
+    pdf: bytes
+
+
+def render(plot: Plot, name: str) -> Drawn:
+    """The same bytes on every run, whatever the user's matplotlibrc says."""
+    svg, pdf = io.StringIO(), io.BytesIO()
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        # The SVG holds text, which the reader's browser draws with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": name, "font.family": _families()})  # type: ignore[arg-type]
+        figure = Figure(layout="constrained")
+        plot.draw(figure)
+        texts = figure.findobj(Text)
+        for text in texts:
+            text.set_text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]", " ", text.get_text()))
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        figure.set_layout_engine("none")
+        # Publishers ask for TrueType, but matplotlib embeds CJK OpenType fonts properly only as Type 3.
+        has_cjk = any(max(text.get_text(), default="") >= "\u2e80" for text in texts)
+        matplotlib.rcParams["pdf.fonttype"] = 3 if has_cjk else 42
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Drawn(
+        name, plot.title, plot.caption, svg.getvalue()[svg.getvalue().index("<svg") :], pdf.getvalue()
+    )
+
+
+@functools.cache
+def _families() -> list[str]:
+    installed = font_manager.fontManager.get_font_names()
+    return [*(name for name in _FONTS if name in installed), "sans-serif"]
+
+
+def panels(figure: Figure, rows: int, columns: int, height: float = 2.6, **shared: Any) -> list[list[Axes]]:
+    figure.set_size_inches(min(_WIDTH, 2.5 + 4 * columns), rows * height + 0.5)
+    return figure.subplots(rows, columns, squeeze=False, **shared).tolist()  # type: ignore[no-any-return]
+
+
+def styles(names: Iterable[Any]) -> dict[Any, dict[str, Any]]:
+    """A colour and a marker for each name."""
+    return {
+        name: {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
+        for place, name in enumerate(dict.fromkeys(names))
+    }
+
+
+def ordered_styles(values: Sequence[float]) -> dict[float, dict[str, Any]]:
+    """Light to dark, for a quantity."""
+    shades = matplotlib.colormaps["viridis"]
+    return {
+        value: style | {"color": shades(0.8 * (1 - place / max(1, len(values) - 1)))}
+        for place, (value, style) in enumerate(styles(values).items())
+    }
+
+
+def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+    columns = max(
+        1, min(len(handles), int(figure.get_figwidth() * 12 / (8 + max(map(len, handles), default=0))))
+    )
+    figure.legend(handles.values(), handles, loc="outside upper left", ncols=columns)

@@ -1,0 +1,172 @@
+"""`report.html`: one file that needs no network."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.report import leaderboard, wording
+from steer_eval.report.drawing import Drawn, render
+from steer_eval.report.entries import Source, is_steered, score
+from steer_eval.report.leaderboard import Board, Line
+from steer_eval.report.result_plots import result_plots, tuning_plots
+from steer_eval.report.samples import pack_samples, packed
+from steer_eval.report.selection_plots import selection_plots
+from steer_eval.report.tables import FORMATS, Export
+from steer_eval.report.verdicts import Verdict, effect_direction, overview, verdicts
+from steer_eval.study.folder import file_name
+from steer_eval.study.record import Row, TunedFeature
+
+MAX_PAGE_BYTES = 14_500_000
+_SCRIPTS = ("data.js", "leaderboard.js", "samples.js", "exports.js")
+# The note on which samples are shown, and where each row's are.
+_BYTES_PER_ROW, _BYTES_SPARE = 64, 2000
+
+
+@dataclass(frozen=True)
+class Contents:
+    sources: Sequence[Source]
+    verdicts: Sequence[Verdict]
+    lines: Sequence[Line]
+    boards: Sequence[Board]
+    figures: Mapping[Source, Sequence[Drawn]]
+    exports: Mapping[str, Mapping[str, Export]]
+    """By the table's name, then by file extension."""
+
+
+def contents_of(sources: Sequence[Source]) -> Contents:
+    lines, found = leaderboard.lines_of(sources), verdicts(sources)
+    if not lines:
+        raise SteerEvalError("these folders hold no task's results")
+    boards = leaderboard.boards_of(lines)
+    tables = {"verdicts": leaderboard.verdicts_table(found), "leaderboard": leaderboard.rows_table(lines, [])}
+    figures: dict[Source, list[Drawn]] = {}
+    for place, source in enumerate(sources):
+        plots = [*result_plots(source), *tuning_plots(source), *selection_plots(source)]
+        figures[source] = [
+            render(plot, _name(number, plot.title))
+            for number, plot in enumerate(plots, 1 + sum(map(len, figures.values())))
+        ]
+        for number, tuning in enumerate(source.tunings):
+            tables[f"weights-{place + 1}-{number + 1}"] = leaderboard.weights_table(tuning)
+    exports = {name: {end: write(table) for end, write in FORMATS.items()} for name, table in tables.items()}
+    for number, board in enumerate(boards, 1):
+        # A printed table has room for the main metrics; a spreadsheet takes them all.
+        exports[_board_name(number, board)] = {
+            end: write(
+                leaderboard.rows_table(board.lines, board.metrics if end == "csv" else board.main_metrics)
+            )
+            for end, write in FORMATS.items()
+        }
+    return Contents(sources, found, lines, boards, figures, exports)
+
+
+def render_page(contents: Contents) -> bytes:
+    assets = files("steer_eval.report") / "assets"
+    script = "\n".join((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    templates = _templates()
+    numbers = {id(line.row): line.number for line in contents.lines}
+    detail = templates.get_template("detail.html")
+    values = {
+        **vars(contents),
+        "overview": overview(contents.verdicts),
+        "models": list(dict.fromkeys(line.row.model for line in contents.lines)),
+        "number_of": lambda row: numbers[id(row)],
+        "board_name": _board_name,
+        "board_lines": {line.number: at for board in contents.boards for at, line in enumerate(board.lines)},
+        "style": (assets / "page.css").read_text(encoding="utf-8"),
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    data = {
+        "rows": packed(
+            [_browser_row(line, numbers) | {"html": detail.render(line=line)} for line in contents.lines]
+        ),
+        "exports": packed(contents.exports),
+        "pdfs": {
+            figure.name: base64.b64encode(figure.pdf).decode()
+            for figures in contents.figures.values()
+            for figure in figures
+        },
+    }
+
+    def page(samples: Any) -> bytes:
+        stored = data | {"blobs": samples.blobs, "places": samples.places}
+        text = templates.get_template("page.html").render(**values, samples=samples, data=stored)
+        return text.encode(errors="replace")
+
+    room = MAX_PAGE_BYTES - len(page(pack_samples([], 0))) - _BYTES_PER_ROW * len(contents.lines)
+    return page(pack_samples(contents.lines, room - _BYTES_SPARE))
+
+
+def neuronpedia_url(feature_id: str | None) -> str | None:
+    """Only for `model/source/index`, so that a stored id cannot lead anywhere else."""
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*/\d+", feature_id or "", re.ASCII)
+    return f"https://www.neuronpedia.org/{feature_id}" if is_id else None
+
+
+def _features(row: Row) -> list[TunedFeature]:
+    return [
+        TunedFeature.model_construct(
+            layer=edit.get("layer"), feature=index, weight=weight, neuronpedia_id=link
+        )
+        for edit in (row.steering or {}).get("edits", [])
+        if "features" in edit
+        for index, weight, link in zip(
+            edit["features"],
+            edit["weights"],
+            edit.get("neuronpedia_ids") or [None] * len(edit["features"]),
+            strict=True,
+        )
+    ]
+
+
+def _browser_row(line: Line, numbers: Mapping[int, int]) -> dict[str, Any]:
+    """`rivals` are the rows whose outputs can stand beside this one's; the unsteered one comes first."""
+    row = line.row
+    rivals = [gain.against for gain in line.gains] or [
+        other
+        for other in line.source.rows
+        if other is not row
+        and not is_steered(other)
+        and (other.model, other.conditions) == (row.model, row.conditions)
+    ]
+    rivals.sort(key=lambda other: (other.conditions != row.conditions, is_steered(other)))
+    return {
+        "role": wording.role(row),
+        "metric": wording.metric_name(row.primary_metric, window=True),
+        "rivals": [numbers[id(other)] for other in rivals],
+    }
+
+
+def _name(number: int, title: str) -> str:
+    return f"{number:02}-{file_name(title.lower())}"
+
+
+def _board_name(number: int, board: Board) -> str:
+    return _name(number, f"{board.lines[0].row.experiment} {board.lines[0].row.split}")
+
+
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("steer_eval.report", "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(
+        say=wording,
+        score=score,
+        is_steered=is_steered,
+        effect_direction=effect_direction,
+        features_of=_features,
+        neuronpedia_url=neuronpedia_url,
+    )
+    return templates

@@ -1,0 +1,222 @@
+"""Leaderboard rows from plain lm-eval runs, which nothing chose on a held-out split."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steer_eval.errors import SteerEvalError
+from steer_eval.harness.metric_keys import higher_is_better, metric_keys, primary_metric
+from steer_eval.report.commands import run_command
+from steer_eval.report.entries import Entry, Source, grouped, is_steered, score
+from steer_eval.report.run_files import Run
+from steer_eval.report.stored import read_samples, read_versioned
+from steer_eval.scoring import answers, perplexity, translation
+from steer_eval.scoring.statistics import Estimate, Scores, interval
+from steer_eval.study.comparisons import compared
+from steer_eval.study.record import Candidate, Comparison, Interval, Row
+from steer_eval.study.rows import FEWEST_EXAMPLES, Measured, answer_shares, bounds
+
+_AGGREGATIONS = {
+    "bleu": translation.bleu,
+    "chrf": translation.chrf,
+    "bits_per_byte": perplexity.bits_per_byte,
+    "word_perplexity": perplexity.word_perplexity,
+}
+_METHODS = {"features": "sae", "neurons": "neurons", "vector": "vector"}
+_SWEEP_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Found:
+    run: Run
+    folder: Path
+    measured: Measured
+
+    @property
+    def setting(self) -> tuple[Any, ...]:
+        """What a steered run and its baseline must share."""
+        return self.measured.row.model, self.run.config.get("model_dtype"), self.measured.row.conditions
+
+
+def run_sources(folders: Mapping[Path, Path]) -> list[Source]:
+    """`folders` gives each results file's top folder. A run's baseline may be in any of them."""
+    places = {folder: place for place, folder in enumerate(sorted(set(folders.values())), 1)}
+    found = []
+    for file, folder in folders.items():
+        run = Run.read(file)
+        try:
+            found += [_Found(run, folder, each) for each in _measured(run, folder, f"{places[folder]}/")]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise SteerEvalError(f"{file} is not laid out as lm-eval 0.4 writes it: {error!r}") from error
+    rows = _with_gains(found)
+    return [
+        Source(
+            name=folder.name,
+            folder=folder,
+            is_study=False,
+            entries=tuple(
+                Entry(
+                    rows[each.measured.row.id], each.run.samples_file(each.measured.row.task), each.run.facts
+                )
+                for each in same
+            ),
+            notes=tuple(dict.fromkeys(filter(None, (each.run.facts.get("Warning") for each in same)))),
+            candidates=tuple(_sweep_candidates(same)),
+        )
+        for folder, same in grouped(found, lambda each: each.folder).items()
+    ]
+
+
+def _measured(run: Run, folder: Path, prefix: str) -> Iterator[Measured]:
+    """A row for each task. A group's average has no examples of its own, and gets none."""
+    for task in run.result["configs"]:
+        if not (keys := [key for key in metric_keys(run.result, task) if _is_number(run, task, key)]):
+            continue
+        config, path = run.task_config(task), run.samples_file(task)
+        samples = read_samples(path) if path else {}
+        primary = primary_metric(run.result, task)
+        lines = samples.get(primary.partition(",")[2], [])
+        n, method = run.examples(task, lines), _method(run.steering, task)
+        scores = {key: _scores(run, task, key, samples) for key in keys}
+        estimates = {
+            key: interval(each) if each else _from_standard_error(run, task, key, n)
+            for key, each in scores.items()
+        }
+        # The number that lm_eval printed, to its last digit.
+        values = {key: run.result["results"][task][key] for key in keys}
+        name = run.file.relative_to(folder).as_posix()
+        row = Row(
+            id=f"{prefix}{name}/{task}",
+            model=run.model,
+            task=task,
+            experiment=task.removesuffix("_prompted") if task.startswith("steer_") else task,
+            split=_split(config),
+            method=method,
+            control=method.startswith("random"),
+            name=run.steering["name"] if run.steering else "unsteered",
+            n=n,
+            too_small=n < FEWEST_EXAMPLES,
+            metrics={key: Interval(**bounds(replace(estimates[key], value=values[key]))) for key in keys},
+            primary_metric=primary,
+            higher_is_better=higher_is_better(run.result, task, primary),
+            language=config["metadata"].get("language"),
+            conditions=run.conditions(task, lines),
+            data_source=config["metadata"].get("data_source") or config.get("dataset_path"),
+            answer_shares=answer_shares(values),
+            steering=run.steering,
+            results_file=name,
+            samples_file=path.relative_to(folder).as_posix() if path else None,
+            command=run_command(run, task, lines),
+        )
+        yield Measured(row, tuple(str(line["doc_id"]) for line in lines), scores.get(primary))
+
+
+def _is_number(run: Run, task: str, key: str) -> bool:
+    return isinstance(run.result["results"][task][key], int | float)
+
+
+def _split(config: Mapping[str, Any]) -> str:
+    own = config["metadata"].get("split") if "data_source" in config["metadata"] else None
+    return str(own or config.get("test_split") or config.get("validation_split"))
+
+
+def _method(steering: Mapping[str, Any] | None, task: str) -> str:
+    prompted = task.startswith("steer_") and task.endswith("_prompted")
+    if steering is None:
+        return "prompt" if prompted else "none"
+    kinds = {_METHODS.get(edit["kind"], "steering") for edit in steering.get("edits", [])}
+    named = steering.get("provenance", {}).get("method")
+    if not isinstance(named, str) or named in ("", "none", "prompt"):
+        named = kinds.pop() if len(kinds) == 1 else "steering"
+    return named + "+prompt" * prompted
+
+
+def _scores(
+    run: Run, task: str, key: str, samples: Mapping[str, Sequence[Mapping[str, Any]]]
+) -> Scores | None:
+    """Each example's value, if a known aggregation makes the recorded metric from them."""
+    metric, _, filter_name = key.partition(",")
+    values = tuple(sample.get(metric) for sample in samples.get(filter_name, ()))
+    recorded = run.result["results"][task]
+    if not values:
+        return None
+    if len(values) < recorded.get("sample_len", 0):
+        raise SteerEvalError(
+            f"{run.samples_file(task)} has {len(values)} of {recorded['sample_len']} examples"
+        )
+    if all(isinstance(value, int | float) for value in values):
+        listed = run.result["configs"][task].get("metric_list", [])
+        aggregation = next((each.get("aggregation") for each in listed if each["metric"] == metric), None)
+        scores = Scores(values) if aggregation in ("mean", None) else None
+    elif all(isinstance(value, list) and all(isinstance(x, int | float) for x in value) for value in values):
+        is_ours = "data_source" in run.task_config(task)["metadata"]
+        known = metric in ("bits_per_byte", "word_perplexity") or is_ours
+        scores = Scores(values, _AGGREGATIONS.get(metric, answers.rate)) if known else None
+    else:
+        scores = None
+    return scores if scores and math.isclose(scores.value, recorded[key], rel_tol=1e-6) else None
+
+
+def _from_standard_error(run: Run, task: str, key: str, n: int) -> Estimate:
+    recorded = run.result["results"][task]
+    value, error = recorded[key], recorded.get(key.replace(",", "_stderr,", 1))
+    if not isinstance(error, int | float) or n < 2 or not math.isfinite(value):
+        return Estimate(value, math.nan, math.nan)
+    hits = round(value * n)
+    # Only zeros and ones spread this much about their mean, so the rate's own interval applies.
+    is_rate = math.isclose(hits, value * n) and math.isclose(error**2 * (n - 1), value * (1 - value))
+    if is_rate and not key.startswith(tuple(_AGGREGATIONS)):
+        return interval(Scores((1,) * hits + (0,) * (n - hits)))
+    return Estimate(value, value - 1.96 * error, value + 1.96 * error)
+
+
+def _with_gains(found: Sequence[_Found]) -> dict[str, Row]:
+    """By id. Without samples there are no pairs, so a gain has no interval and no test."""
+    pairs = []
+    for same in grouped(found, lambda each: each.setting).values():
+        baselines = [each for each in same if not is_steered(each.measured.row)]
+        for each in (each for each in same if baselines and is_steered(each.measured.row)):
+            nearest = max(baselines, key=lambda other: _nearness(each.run, other.run))
+            pairs.append((each.measured, nearest.measured))
+    tested = [(a, b) for a, b in pairs if a.scores and b.scores]
+    rows = {row.id: row for row in compared([each.measured for each in found], tested)}
+    for a, b in ((a.row, b.row) for a, b in pairs if not (a.scores and b.scores)):
+        values = score(a).value, score(b).value
+        gain = Comparison(
+            value=None if values[0] is None or values[1] is None else values[0] - values[1],
+            against=b.id,
+            against_method=b.method,
+            metric=a.primary_metric,
+            p=None,
+            p_adjusted=None,
+            significant=False,
+        )
+        rows[a.id] = a.model_copy(update={"comparisons": (gain,)})
+    return rows
+
+
+def _nearness(run: Run, other: Run) -> tuple[bool, bool, float]:
+    same_seed = other.config.get("torch_seed") == run.config.get("torch_seed")
+    return same_seed, other.file.parent == run.file.parent, other.result.get("date", 0)
+
+
+def _sweep_candidates(found: Sequence[_Found]) -> Iterator[Candidate]:
+    """The latest sweep of each task: others may have had other examples, and would share its curves."""
+    sweeps = [each for each in found if each.run.file.with_name("sweep.json").is_file()]
+    if len({each.measured.row.model for each in sweeps}) > 1:
+        return
+    for same in grouped(sweeps, lambda each: each.measured.row.task).values():
+        latest = max(same, key=lambda each: each.run.result.get("date", 0))
+        for record in read_versioned(latest.run.file.with_name("sweep.json"), _SWEEP_FORMAT)["candidates"]:
+            yield Candidate(
+                **{
+                    name: record[name]
+                    for name in ("name", "strength", "n", "objective", "metrics", "failure")
+                },
+                experiment=latest.measured.row.task,
+                language=latest.measured.row.language,
+                method=str(record["provenance"].get("method", "steering")),
+                layer=record["layers"][0] if len(record["layers"]) == 1 else None,
+            )

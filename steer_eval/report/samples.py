@@ -1,0 +1,141 @@
+"""Examples and outputs for the sample browser, packed to fit the page."""
+
+import base64
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from steer_eval.report import wording
+from steer_eval.report.leaderboard import Line
+from steer_eval.report.stored import example_id, read_samples
+from steer_eval.study.record import Row
+
+
+class Example(NamedTuple):
+    id: str
+    prompt: str
+    target: str
+
+
+class Output(NamedTuple):
+    text: str
+    passed: bool | None
+    """By the primary metric; None where that is not a pass or a fail."""
+    language: str | None = None
+    confidence: float | None = None
+    flags: tuple[str, ...] = ()
+    scored: tuple[int, int] | None = None
+    """Where in the text the scored part starts and ends, if it is not all of it."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    blobs: list[str]
+    places: dict[int, tuple[int, int, int]]
+    """By line: the blob of its examples, the blob of its outputs, and how many it has in all."""
+    each: int
+    """At most this many of each row's first examples are on the page."""
+    shown: int
+    total: int
+
+
+def packed(value: Any) -> str:
+    """JSON, gzipped, in base64: nothing in it can end a script, and a browser unpacks it when it is needed."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
+
+
+def pack_samples(lines: Sequence[Line], budget: int) -> Packed:
+    """Every row keeps the same number of first examples, so that the choice favours none and pairs stay."""
+    read = {}
+    for line in lines:
+        if line.entry.samples:
+            samples = read_samples(line.entry.samples).get(line.row.primary_metric.partition(",")[2], [])
+            read[line.number] = [(_example(each), _output(each, line.row)) for each in samples]
+    read = {number: pairs for number, pairs in read.items() if pairs}
+    total = sum(map(len, read.values()))
+    each = max(map(len, read.values()), default=0)
+    while each:
+        blobs: dict[str, int] = {}
+        known: dict[tuple[Any, ...], str] = {}
+        places = {}
+        for number, pairs in read.items():
+            parts = list(zip(*pairs[:each], strict=True))
+            known |= {part: packed(part) for part in parts if part not in known}
+            examples, outputs = (blobs.setdefault(known[part], len(blobs)) for part in parts)
+            places[number] = examples, outputs, len(pairs)
+        size = sum(map(len, blobs))
+        if size <= budget:
+            return Packed(list(blobs), places, each, sum(min(each, len(p)) for p in read.values()), total)
+        each = max(0, int(each * 0.98 * budget / size))
+    return Packed([], {}, 0, 0, total)
+
+
+def _requests(sample: Mapping[str, Any]) -> list[list[Any]]:
+    return [list(request.values()) for request in sample["arguments"].values()]
+
+
+def _is_likelihood(sample: Mapping[str, Any]) -> bool:
+    first = _requests(sample)[0]
+    return len(first) == 2 and isinstance(first[1], str)
+
+
+def _choices(sample: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """The prompt and the options. In XWinograd it is the contexts that differ, not the continuations."""
+    contexts, endings = zip(*_requests(sample), strict=True)
+    if len(set(contexts)) == 1:
+        return contexts[0], [ending.strip() for ending in endings]
+    return str(sample["doc"].get("sentence") or "… " + endings[0].strip()), list(contexts)
+
+
+def _example(sample: Mapping[str, Any]) -> Example:
+    target = str(sample["doc"].get("reference") or sample.get("target") or "")
+    if not _is_likelihood(sample):
+        prompt = str(_requests(sample)[0][0])
+        return Example(example_id(sample), prompt, "" if target == prompt else target)
+    prompt, options = _choices(sample)
+    if len(options) > 1 and target.isdecimal() and int(target) < len(options):
+        target = options[int(target)]
+    return Example(example_id(sample), prompt, target)
+
+
+def _output(sample: Mapping[str, Any], row: Row) -> Output:
+    passed = _passed(sample.get(row.primary_metric.partition(",")[0]), row)
+    if _is_likelihood(sample):
+        likelihoods = [float(response[0][0]) for response in sample["resps"]]
+        ranked = sorted(zip(likelihoods, _choices(sample)[1], strict=True), key=lambda pair: -pair[0])
+        texts = [f"{option}  (log-likelihood {wording.figure(value, '')})" for value, option in ranked]
+        return Output("\n".join(texts), passed, scored=(0, len(texts[0])))
+    text = str(sample["resps"][0][0])
+    if len(_requests(sample)[0]) == 1:
+        return Output(f"log-likelihood {wording.figure(float(text), '')}", None)
+
+    details = _details(sample["filtered_resps"][0], text)
+    flags = [name.replace("_", " ") for name in ("loop", "one_word") if details.get(name)]
+    if "answer" in details:
+        flags.append(f"answer: {details['answer']}" if details["answer"] else "no answer")
+    if "verdict" in details:
+        flags.append({True: "judged right", False: "judged wrong", None: "not judged"}[details["verdict"]])
+    part = details.get("text", text)
+    start = text.find(part) if part != text.strip() and part != text else -1
+    confidence = round(details["score"], 2) if "score" in details else None
+    scored = (start, start + len(part)) if start >= 0 else None
+    return Output(text, passed, details.get("language"), confidence, tuple(flags), scored)
+
+
+def _passed(value: Any, row: Row) -> bool | None:
+    if isinstance(value, list) and "acc" in row.primary_metric and len(value) == 2:
+        value = value[0] if value[1] else None
+    return (value == 1) == row.higher_is_better if value in (0, 1) else None
+
+
+def _details(filtered: Any, text: str) -> Mapping[str, Any]:
+    """What our filters wrote. Another task's filtered response is the model's own text, JSON or not."""
+    if not isinstance(filtered, str) or not filtered.startswith('{"text": ') or filtered in text:
+        return {}
+    try:
+        return dict(json.loads(filtered))
+    except ValueError:
+        return {}

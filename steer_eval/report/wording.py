@@ -1,0 +1,127 @@
+"""Methods, metrics, tasks and numbers as the page, the figures and the tables name them."""
+
+import re
+from collections.abc import Mapping
+
+from steer_eval.report.entries import is_control
+from steer_eval.study.record import Interval, Row
+
+METHODS = {
+    "none": "Unsteered",
+    "prompt": "Prompting",
+    "sae": "SAE feature",
+    "neurons": "Language neurons",
+    "mean_diff": "Mean difference",
+    "semantic": "Semantic features",
+    "random": "Random",
+    "prior": "Recalibrated prior",
+    "zero": "Zero weights",
+    "reference": "Reference model",
+}
+_METRICS = {
+    "acc": "accuracy",
+    "lang_acc": "language accuracy",
+    "clean_lang_acc": "clean language accuracy",
+    "ref_lang_acc": "references' language accuracy",
+    "loop_rate": "loop rate",
+    "no_answer_rate": "no-answer rate",
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "bits_per_byte": "bits per byte",
+    "word_perplexity": "word perplexity",
+    "match_acc": "right and in language",
+    "match_acc_filtered": "right, of those in language",
+    "match_acc_any_language": "right in any language",
+    "judge_acc": "judged right and in language",
+    "judge_acc_filtered": "judged right, of those in language",
+    "judge_acc_any_language": "judged right in any language",
+}
+_LANGUAGES = {
+    **{"ar": "Arabic", "de": "German", "en": "English", "es": "Spanish", "fr": "French", "hi": "Hindi"},
+    **{"it": "Italian", "ja": "Japanese", "ko": "Korean", "nl": "Dutch", "pt": "Portuguese"},
+    **{"ru": "Russian", "sw": "Swahili", "zh": "Chinese"},
+}
+_FAMILIES = {
+    "steer_generate": "Free generation",
+    "steer_flores": "FLORES translation",
+    "steer_translate": "Translation",
+    "steer_mlqa": "MLQA",
+    "steer_xwinograd": "XWinograd",
+    "steer_xnli": "XNLI",
+    "steer_amazon": "Amazon reviews",
+    "steer_perplexity": "Text prediction",
+}
+_SPLITS = ("train", "validation", "test")
+
+
+def method_name(method: str) -> str:
+    base = method.removesuffix("+prompt")
+    return METHODS.get(base, base.replace("_", " ").capitalize()) + " + prompt" * (base != method)
+
+
+def role(row: Row) -> str:
+    """The row's method, with what tells it from others of that method."""
+    checks = f", matched to {method_name(row.checks)}" if row.checks not in (None, "none") else ""
+    return method_name(row.method) + checks + (f" #{row.rank}" if row.rank else "")
+
+
+def metric_name(key: str, window: bool = False) -> str:
+    name, _, filter_name = key.partition(",")
+    shown = window and filter_name not in ("", "none")
+    return _METRICS.get(name, name) + f" ({filter_name.replace('_', ' ')})" * shown
+
+
+def language_name(code: str | None) -> str:
+    return _LANGUAGES.get(code or "", code or "")
+
+
+def task_family(task: str, language: str | None) -> str:
+    """The task's name for people, without its language."""
+    stem = re.sub(f"_{re.escape(language)}(?=_|$)", "", task) if language else task
+    name = _FAMILIES.get(stem.removesuffix("_mc"))
+    return name + " (by likelihood)" * stem.endswith("_mc") if name else stem
+
+
+def task_name(task: str, language: str | None) -> str:
+    return ", ".join(filter(None, [task_family(task, language), language_name(language)]))
+
+
+def split_order(split: str) -> int:
+    return _SPLITS.index(split) if split in _SPLITS else len(_SPLITS)
+
+
+def figure(value: float | None, metric: str, signed: bool = False) -> str:
+    """In lm-eval's own units, so that a row can be checked against its command's output."""
+    if value is None:
+        return "–"
+    digits = ".3g" if abs(value) >= 1e5 else ".2f" if metric.startswith(("bleu", "chrf")) else ".3f"
+    return format(value, "+" * (signed and value != 0) + digits).replace("-", "−")
+
+
+def span(interval: Interval, metric: str, signed: bool = False) -> str:
+    if interval.low is None or interval.high is None:
+        return ""
+    return f"{figure(interval.low, metric, signed)} to {figure(interval.high, metric, signed)}"
+
+
+def p_value(p: float | None) -> str:
+    return "–" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def shares(answers: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {share:.0%}" for name, share in answers.items())
+
+
+def flags(row: Row) -> list[str]:
+    marked = {
+        "winner": row.winner,
+        "control": is_control(row),
+        "in-sample": row.in_sample,
+        "too small": row.too_small,
+        "failed": row.failure is not None,
+    }
+    return [name for name, is_set in marked.items() if is_set]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
