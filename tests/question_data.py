@@ -21,7 +21,7 @@ def mlqa_rows(language):
     rows = [
         {
             "id": f"q{tower}-{side}",
-            "context": f"Tower {tower} has {100 + tower} steps inside and {200 + tower} steps outside. {language}",
+            "context": f"Tower {tower} has {100 + tower} steps inside and {200 + tower} outside. {language}",
             "question": f"How many steps are {side} tower {tower}?",
             "answers": {"text": [ANSWERS[language].format(base + tower)]},
         }

@@ -82,6 +82,11 @@ def gives_answer(answer: str, reference: str, language: str, questions: Iterable
     return sum(0.5 if _HAN.match(token) else 1 for token in given if token not in known) <= MOST_OTHER_WORDS
 
 
+def copies(answer: str, passage: str) -> bool:
+    """A short passage fits within `MOST_OTHER_WORDS`, but repeating it whole picks nothing out."""
+    return _find(_tokens(answer), _tokens(passage)) is not None
+
+
 def _tokens(text: str) -> list[str]:
     # Folding the full-width comma would join the numbers on either side of it.
     text = unicodedata.normalize("NFKC", text.replace("，", "、")).casefold()

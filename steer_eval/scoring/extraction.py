@@ -43,7 +43,8 @@ _TOPIC = r"(?:\b(?:sentiment|review|relationship|classif\w+|blank|beziehung|rela
 _NOT_A_QUESTION = r"(?![^.!。\n]*\?)"
 
 _DECLARED = regex.compile(
-    rf"(?:{_ANSWER}(?:{_PLAIN}{{0,80}}?{_IS})?|\\boxed|\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with)|"
+    rf"(?:{_ANSWER}(?:{_PLAIN}{{0,80}}?{_IS})?|\\boxed|"
+    r"\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with)|"
     rf"我选择?){_GAP}(?P<mark>{_MARK}){_NOT_A_QUESTION}"
     rf"|(?P<mark>{_MARK})\W{{0,3}}(?:(?:is|would be) (?:the )?{_BEST}\b|が正解|是正确)",
     regex.IGNORECASE,
@@ -63,8 +64,8 @@ _UNDECIDED = regex.compile(
     regex.IGNORECASE | regex.MULTILINE,
 )
 _DENIED = regex.compile(
-    rf"(?:\b(?:not|no|never|neither|nor|rather than|instead of|nicht|keine?|pas|não|не)\b|n't|不是?|没有|并非)"
-    rf"(?: be| es| é)?{_GAP}{_MARK}"
+    r"(?:\b(?:not|no|never|neither|nor|rather than|instead of|nicht|keine?|pas|não|не)\b|n't|"
+    rf"不是?|没有|并非)(?: be| es| é)?{_GAP}{_MARK}"
     rf"|{_MARK}\W?(?: is (?:not|incorrect|wrong)\b| (?:does not|doesn't) (?:fit|make)|では(?:な|ありません))",
     regex.IGNORECASE,
 )

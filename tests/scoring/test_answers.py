@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -51,7 +52,7 @@ def test_copying_the_question_or_the_passage_is_no_answer():
 def test_real_references_match_themselves_and_hardly_any_other(real_data, language):
     references = [question.target_answers[0] for question in load_mlqa(language, "test")[0]]
     assert all(gives_answer(reference, reference, language) for reference in references)
-    others = zip(references, references[1:], strict=False)
+    others = itertools.pairwise(references)
     assert sum(gives_answer(answer, reference, language) for answer, reference in others) <= 1
 
 

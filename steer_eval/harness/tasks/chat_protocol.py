@@ -1,4 +1,4 @@
-"""Tasks whose protocol is a conversation. Their YAML sets `chat_protocol: true` in its metadata."""
+"""Zero-shot tasks whose protocol is a chat. Their YAML sets `chat_protocol: true` in its metadata."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,9 +16,9 @@ class ChatProtocolTask(SteerTask):
                 f"chat_protocol must be true or false, not {settings.get('chat_protocol')!r}"
             )
         template = options.get("chat_template") if options.get("apply_chat_template") else None
-        if template:
-            options["chat_template"] = functools.partial(_keeping_instructions, template)
-        elif settings["chat_protocol"] and not _is_base_model(settings):
+        if template and not _has_system_role(template):
+            options["chat_template"] = functools.partial(_instructing_as_user, template)
+        if not template and settings["chat_protocol"] and not _is_base_model(settings):
             raise SteerEvalError(
                 f"{self.config.task} is a chat task, and a task cannot turn the chat template on. Add "
                 "--apply_chat_template (in Python, apply_chat_template=True). For plain prompts instead, "
@@ -35,17 +35,15 @@ class ChatProtocolTask(SteerTask):
         return "\n\n".join(filter(None, parts)) + "\nAnswer:"
 
 
-def _keeping_instructions(
-    template: Callable[..., Any], messages: list[dict[str, str]], **options: Any
-) -> Any:
-    """For a template with no system role, such as Gemma 2's, lm-eval drops the instructions."""
-    system, *rest = messages
-    if system["role"] != "system" or "PROBE" in str(
-        template([{**system, "content": "PROBE"}, *rest], **options)
-    ):
-        return template(messages, **options)
-    first = {**rest[0], "content": f"{system['content']}\n\n{rest[0]['content']}"}
-    return template([first, *rest[1:]], **options)
+def _has_system_role(template: Callable[..., Any]) -> bool:
+    """For a template without one, such as Gemma 2's, lm-eval drops the instructions."""
+    probe = [{"role": "system", "content": "The probe."}, {"role": "user", "content": "?"}]
+    return "The probe." in str(template(probe))
+
+
+def _instructing_as_user(template: Callable[..., Any], messages: list[dict[str, str]], **options: Any) -> Any:
+    merged = "\n\n".join(message["content"] for message in messages)
+    return template([{"role": "user", "content": merged}], **options)
 
 
 def _is_base_model(settings: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from steer_eval.harness.tasks.chat_models import (
     warn_of_missing,
 )
 from steer_eval.harness.tasks.language import Response
-from steer_eval.scoring.answers import answer_line, counted_if, gives_answer, rate
+from steer_eval.scoring.answers import answer_line, copies, counted_if, gives_answer, rate
 from steer_eval.scoring.language import Detection, load_identifier
 
 # Zwirner et al., Appendix B.
@@ -94,7 +94,7 @@ def verdicts(resps: Sequence[Response], docs: Sequence[Mapping[str, Any]]) -> Se
 def metrics(doc: Mapping[str, Any], results: Sequence[Response]) -> dict[str, Any]:
     (response,) = results
     in_target = Detection(response["language"], response["score"]).is_language(doc["language"])
-    matches = any(
+    matches = not copies(response["text"], doc["context"]) and any(
         gives_answer(response["text"], reference, language, (doc["question"], doc["target_question"]))
         for language, references in ((doc["language"], doc["target_answers"]), ("en", doc["english_answers"]))
         for reference in references

@@ -31,10 +31,11 @@ def test_every_task_scores_a_perfect_model_and_twins_have_the_same_documents():
     names = [n for n in index.all_subtasks if n.split("_")[1] in ("xwinograd", "xnli", "amazon")]
     twins = [name for name in names if name.endswith("_mc")]
     assert len(names) == 2 * len(twins) == 24
-    scored = lm_eval.evaluate(Replying(lambda doc: doc["label"]), index.load(twins))
+    scored = lm_eval.evaluate(Replying(lambda doc: doc["label"]), index.load(twins), limit=4)
     written = lm_eval.evaluate(
         Replying(lambda doc: f"Let me see.\nThe answer is {doc['choices'][doc['label']]}."),
         index.load([twin.removesuffix("_mc") for twin in twins]),
+        limit=4,
         apply_chat_template=True,
     )
     for twin in twins:

@@ -58,6 +58,11 @@ def test_match_metrics_and_no_trace_of_a_judge():
     assert "MLQA" in metadata["data_source"] and metadata["primary_metric"] in results["results"][TASK]
 
 
+def test_copying_the_passage_answers_nothing():
+    results = lm_eval.evaluate(Replying(lambda doc: doc["context"]), manager().load(TASK))
+    assert results["results"][TASK]["match_acc_any_language,none"] == 0
+
+
 def test_no_answer_in_the_target_language_is_not_a_filtered_accuracy_of_zero():
     results = run([ENGLISH, ENGLISH])
     assert math.isnan(results["results"][TASK]["match_acc_filtered,none"])
@@ -132,7 +137,7 @@ def test_a_bad_judge_stops_the_task_from_loading(dead_url, monkeypatch):
 
 
 def test_a_real_server_answers_the_judge_and_the_formatter(real_url):
-    """SmolLM2 is too weak to grade, so this tests the wire: a reply is a verdict, or is quoted as unreadable."""
+    """SmolLM2 is too weak to grade, so this tests the wire and not the verdicts."""
     results = run([RIGHT], judge=SMOLLM, judge_url=real_url)
     (judged,) = results["samples"][TASK][0]["filtered_resps"]
     assert judged["verdict"] is not None or "could not be read" in judged["judge_error"]
