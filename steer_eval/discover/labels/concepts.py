@@ -28,7 +28,9 @@ _HEADING = re.compile(r"\W*(?:\w+ ){0,3}concepts\W*", re.IGNORECASE)
 def _distinct(concepts: Iterable[str]) -> list[str]:
     found: dict[str, str] = {}
     for concept in concepts:
-        if text := " ".join(concept.split()):
+        text = " ".join(concept.split())
+        # Rules and code fences are layout.
+        if re.search(r"\w", text) and not text.startswith("```"):
             found.setdefault(text.casefold().rstrip("."), text)
     return list(found.values())
 
@@ -36,20 +38,19 @@ def _distinct(concepts: Iterable[str]) -> list[str]:
 def _lists(lines: Sequence[str]) -> list[list[str]]:
     """The lists in a reply, without their nested items. Only a numbered list goes on after other text."""
     lists: list[list[str]] = []
-    indent, number, is_open = 0, None, False
+    indent, last, is_open = 0, 0, False
     for line in lines:
         if not (item := _ITEM.fullmatch(line)):
             is_open = is_open and (not line.strip() or line[0].isspace())
             continue
-        if is_open and (len(item["indent"]) > indent + 1 or (number is not None and not item["number"])):
+        number = int(item["number"] or 0)
+        if is_open and (len(item["indent"]) > indent + 1 or (last and not number)):
             continue
-        follows = number is not None and item["number"] and int(item["number"]) == number + 1
-        if not follows and not (
-            is_open and (number is None) == (item["number"] is None) and number in (None, 1)
-        ):
+        # Bullets count as 0, and Markdown lets every item be numbered 1.
+        if not ((last and number == last + 1) or (is_open and number == last <= 1)):
             lists.append([])
         lists[-1].append(item["text"].replace("**", "").strip('"“” '))
-        indent, number, is_open = len(item["indent"]), item["number"] and int(item["number"]), True
+        indent, last, is_open = len(item["indent"]), number, True
     return lists
 
 

@@ -96,7 +96,8 @@ def token_spans(lm: Any, texts: Sequence[str]) -> list[Tensor]:
     if not lm.tokenizer.is_fast:
         raise SteerEvalError("writing labels needs a fast tokenizer, which knows where each token lies")
     settings = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
-    return [torch.tensor(lm.tokenizer(text, **settings)["offset_mapping"]) for text in texts]
+    offsets = (lm.tokenizer(text, **settings)["offset_mapping"] for text in texts)
+    return [torch.tensor(spans, dtype=torch.long).reshape(-1, 2) for spans in offsets]
 
 
 def contexts_of(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from steer_eval.discover.labels.labels import Label, SaeIdentity, SaeLabels, restore
+from steer_eval.discover.labels.labels import Kind, Label, SaeIdentity, SaeLabels, restore
 from steer_eval.discover.labels.rows import LabelRow, layer_of_file, parse_row, read_rows
 from steer_eval.errors import SteerEvalError
 from steer_eval.userfiles import MAX_TEXT_BYTES, read_yaml
@@ -79,7 +79,8 @@ def _is_for(row: LabelRow, sae: SaeIdentity) -> bool:
 def _refusal(name: str, sae: SaeIdentity, saved: Iterable[SaeLabels], rows: Iterable[LabelRow]) -> str:
     others = [f"{part.sae.name} (fingerprint {part.sae.fingerprint})" for part in saved]
     others += dict.fromkeys(
-        ", ".join(filter(None, [row.sae, row.layer is not None and f"layer {row.layer}"])) for row in rows
+        ", ".join(filter(None, [row.sae, None if row.layer is None else f"layer {row.layer}"]))
+        for row in rows
     )
     if not others:
         return f"{name} holds no labels"
@@ -123,5 +124,5 @@ def from_rows(rows: Sequence[LabelRow], sae: SaeIdentity, source: str, same_unit
         raise SteerEvalError(f"{source} holds no label of a live feature of {sae.name}")
     if any(row.sae is None for row in rows):
         source += " (names no SAE)"
-    kind = "neuronpedia" if all(row.from_neuronpedia and row.sae for row in rows) else "user's"
-    return SaeLabels(sae, kind, source, source if usable else None, complete, labels)  # type: ignore[arg-type]
+    kind: Kind = "neuronpedia" if all(row.from_neuronpedia and row.sae for row in rows) else "user's"
+    return SaeLabels(sae, kind, source, source if usable else None, complete, labels)

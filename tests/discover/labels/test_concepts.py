@@ -66,6 +66,7 @@ def test_too_few_concepts_are_an_error_and_not_cached(server, reply, message):
     [
         ("a.txt", f"\ufeff{A} \r\n{B}\r\n\r\n# a comment\r\n{C}\r\n{B}"),
         ("a.txt", f"Concepts\n{A}\n{B}\n{C}\n"),
+        ("a.txt", f"```text\n{A}\n---\n{B}\n{C}\n```"),
         ("a.md", f"My ideas\n\n1. {A}\n2. {B}\n3. {C}\n"),
         ("a.csv", f"Ideas;\n\nNo;Concept\n1;{A}\n;\n2;{B}\n3;{C}\n"),
         ("a.csv", f'Concepts\n"{A}"\n{B}\n{C}\n'),
