@@ -38,7 +38,7 @@ def test_the_selector_sees_the_examples_as_data_and_is_asked_once(server):
     assert concepts == concepts_for(options, examples)[0] == [f"Concept {n}" for n in range(1, 11)]
     assert source.startswith(f"model-written by m at {server.url}")
     (request,) = server.asked
-    assert json.JSONDecoder().raw_decode(request.text)[0] == examples[:24]
+    assert list(map(json.loads, request.text.split("\n")[:-2])) == examples[:24]
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,10 @@ def test_unclear_concept_files_are_refused(tmp_path, name, content, message):
 def test_options_that_would_be_ignored_are_refused(group, values):
     with pytest.raises(SteerEvalError, match=r"selector|labeller"):
         group.parse(values, "options")
+
+
+def test_examples_that_the_selector_copies_are_not_concepts(server):
+    examples = [f"Is review number {n} positive?\nAnswer: yes" for n in range(24)]
+    server.script = lambda request: json.dumps(examples)
+    with pytest.raises(SteerEvalError, match="listed 0 different concepts"):
+        concepts_for(SelectorOptions(selector="m", selector_url=server.url), examples)
