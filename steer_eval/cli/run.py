@@ -1,5 +1,6 @@
 """`steer-eval run`."""
 
+import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -49,7 +50,9 @@ def run_and_report(options: StudyOptions, folder: Path) -> Study:
     from steer_eval.report.build import build_report
     from steer_eval.study.runner import run_study
 
-    with progress_bars() as on_progress:
+    # lm-eval repeats this for every task, about settings that the config made on purpose.
+    logging.getLogger("lm_eval.evaluator").addFilter(lambda record: "specified through cli" not in record.msg)
+    with progress_bars(quiet_for=5) as on_progress:
         return run_study(options, folder, on_progress, lambda done: build_report([done], done))
 
 
@@ -70,7 +73,8 @@ def show_rows(study: Study) -> None:
         shown = table(title, "method", "steering", "score (95% interval)", "better than")
         for row in rows:
             score = "failed" if row.failure else _with_interval(row.metrics[row.primary_metric])
-            shown.add_row(row.method + " *" * row.winner, row.name, score, _beaten(row))
+            name = f"matched to {row.checks}" if row.checks and not row.failure else row.name
+            shown.add_row(row.method + " *" * row.winner, name, score, _beaten(row))
         out.print(shown)
     out.print(
         "* chosen before any test score was seen. Better than: at the 5% level, after Holm's correction."

@@ -1,6 +1,7 @@
 """Read a study's config file, with the command line's overrides."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
     values = read_yaml(path)
     if not isinstance(values, dict):
         raise SteerEvalError(f"{path}: a config is a mapping of keys to values, such as `model: gpt2`")
-    values, overridden = {"name": path.stem} | values, []
+    _refuse_empty_parts(values.get("language"), path)
+    values, overridden = {"name": re.sub(r"^\W+|[^\w .+()-]+", "_", path.stem)[:100]} | values, []
     for override in overrides:
         key, equals, text = override.partition("=")
         place = tuple(key.strip().split("."))
@@ -37,6 +39,15 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
 def config_from(values: dict[str, Any]) -> StudyOptions:
     """The config that a command's flags stand for. Paths are relative to the working folder."""
     return _anchored(StudyOptions.parse(values, "options"), (), Path(), ())
+
+
+def _refuse_empty_parts(section: Any, path: Path) -> None:
+    """`mlqa:` with nothing after it is null, which could as well mean the defaults as no MLQA."""
+    for key in ("generate", "translate", "mlqa") if isinstance(section, dict) else ():
+        if section.get(key, {}) is None:
+            raise SteerEvalError(
+                f"{path}: language.{key} is empty; write {{}} for the defaults, or remove it"
+            )
 
 
 def _with_value(values: Any, place: Sequence[str], value: Any, key: str) -> Any:

@@ -45,7 +45,9 @@ def run_language(run: Run) -> Findings:
     # What translation hands on to MLQA, by language. The two kinds of choice never meet.
     finalists: dict[str, Pools] = {}
     in_sample_finalists: dict[str, list[Steering]] = {}
-    for question in questions(run.config):
+    asked = questions(run.config)
+    run.on_progress("Language experiments", 0, len(asked))
+    for done, question in enumerate(asked, 1):
         language, is_mlqa = question.language, question.kind == "mlqa"
         source = finalists[language] if is_mlqa else found.pools[language]
         pools = {method: source[method] for method in options.methods_of(question.kind)}
@@ -60,6 +62,7 @@ def run_language(run: Run) -> Findings:
             pool = in_sample_finalists[language] if is_mlqa else pools["sae"]
             rows, in_sample_finalists[language] = _in_sample(run, question, pool)
             measured += rows
+        run.on_progress("Language experiments", done, len(asked))
     notes = [IN_SAMPLE_NOTE] * options.in_sample
     return Findings(measured, found.feature_scores, candidates, notes=notes)
 
@@ -68,16 +71,24 @@ def choose(run: Run, question: Question, pools: Pools) -> list[Contest]:
     """Every method's and control's ranking. Only the selection split is read."""
     options, select = section(run.config), question.plain.select
     keep = options.finalists if question.kind == "translate" else 1
-    contests = [_contest(run, question, select, method, pool, keep) for method, pool in pools.items()]
-    for sae in (contest for contest in list(contests) if contest.method == "sae"):
-        if question.prompted:
-            pool = pools["sae"] if question.kind == "mlqa" else sae.best(options.finalists)
-            contests.append(_contest(run, question, question.prompted.select, PROMPTED_SAE, pool))
+    steered = {method: _contest(run, question, select, method, pool, keep) for method, pool in pools.items()}
+    contests = list(steered.values())
+    if question.prompted and "sae" in steered:
+        pool = steered["sae"].best(options.finalists)
+        contests.append(_contest(run, question, question.prompted.select, PROMPTED_SAE, pool))
     for method in (method for method in pools if method in options.controlled):
-        # A direction of its own for each candidate, so that luck gets as many tries as the method had.
-        pool = [random_like(each, run.config.seed + place) for place, each in enumerate(pools[method])]
+        pool = _random_twins(steered[method], run.config.seed)
         contests.append(_contest(run, question, select, "random", pool, control=True, checks=method))
     return contests
+
+
+def _random_twins(contest: Contest, seed: int) -> list[Steering]:
+    """A direction of its own for each candidate, so that luck gets as many tries as the method had.
+
+    They keep the method's ranking, so a tie among them goes to the twin of the method's choice.
+    """
+    ranked = [standing.steering for standing in contest.standings if standing.steering]
+    return [random_like(each, seed + place) for place, each in enumerate(ranked)]
 
 
 def _contest(

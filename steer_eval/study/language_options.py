@@ -130,7 +130,7 @@ class LanguageOptions(Options):
         if not self.searches or not self.experiments:
             raise ValueError("give a search under find, and at least one of generate, translate and mlqa")
         if self.mlqa and not self.translate:
-            raise ValueError("mlqa takes its candidates from translate; add translate, or set mlqa to null")
+            raise ValueError("mlqa takes its candidates from translate; add translate, or leave mlqa out")
         vectors = [name for name, method in self.methods.items() if method != "neurons"]
         _among("controls", self.controlled, vectors)
         for kind in self.experiments:
@@ -144,7 +144,7 @@ class LanguageOptions(Options):
                 self.languages_of(source) if source else self.targets,
             )
             if not self.languages_of(kind):
-                raise ValueError(f"{kind} suits none of the targets; set it to null, or give its languages")
+                raise ValueError(f"{kind} suits none of the targets; leave it out, or give its languages")
         return self
 
 

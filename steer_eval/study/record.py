@@ -71,7 +71,7 @@ class Row(Record):
     """Has too few examples to support a claim."""
     failure: str | None = None
     conditions: str
-    """A hash of the data, split, examples, prompts, decoding and scorer. Only equal ones are ranked together."""
+    """A hash of the data, examples, prompts, decoding and scorer. Only equal ones are ranked together."""
     data_source: str | None = None
     comparisons: tuple[Comparison, ...] = ()
     side_effects: tuple[SideEffect, ...] = ()

@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+from lm_eval.utils import simple_parse_args_string
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.model import load_model
+from steer_eval.harness.options import as_settings
 from steer_eval.progress import OnProgress, silent
+from steer_eval.redaction import without_secrets
 from steer_eval.study.comparisons import with_comparisons
 from steer_eval.study.context import Run
 from steer_eval.study.folder import locked, publish
@@ -68,7 +73,7 @@ def run_study(
         study = Study(
             name=config.name,
             model=run.lm.name,
-            config=config.model_dump(mode="json", exclude_unset=True),
+            config=without_secrets(_spelt_out(config.model_dump(mode="json", exclude_unset=True))),
             versions={package: version(package) for package in _PACKAGES},
             seed=config.seed,
             rows=tuple(rows),
@@ -80,3 +85,14 @@ def run_study(
         publish(folder, study)
         report(folder)
     return study
+
+
+def _spelt_out(value: Any, key: str = "") -> Any:
+    """With each `key=value,key=value` text as a mapping, in which a credential can be recognised."""
+    if isinstance(value, dict):
+        return {name: _spelt_out(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_spelt_out, value))
+    if isinstance(value, str) and key == "model_args":
+        return simple_parse_args_string(value)
+    return as_settings(value, key) if isinstance(value, str) and key == "metadata" else value

@@ -1,0 +1,54 @@
+"""`steer-eval demo`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steer_eval.cli.console import out, printable, table
+from steer_eval.cli.run import Overrides, run_and_report, show_files, show_rows
+from steer_eval.study.config import read_config
+from steer_eval.study.record import Row, Study
+from steer_eval.userfiles import read_lines
+
+CONFIG = Path(__file__).parents[1] / "study" / "demo.yaml"
+_SAMPLES = 2
+
+
+def demo(
+    output: Annotated[Path, typer.Option(help="The study's folder. A rerun continues from it.")] = Path(
+        "runs/demo"
+    ),
+    overrides: Overrides = None,
+) -> None:
+    """Run a small study that steers SmolLM2 into other languages. It needs no key, token or data set."""
+    out.print("Training an SAE, finding steerings and testing them. This takes a few minutes on a CPU.")
+    study = run_and_report(read_config(CONFIG, [f"dtype={_fastest_dtype()}", *(overrides or ())]), output)
+    show_rows(study)
+    _show_samples(study, output)
+    show_files(output)
+
+
+def _fastest_dtype() -> str:
+    """bfloat16 is several times faster than float32 in hardware, and many times slower when emulated."""
+    import torch
+
+    if torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bfloat16" if native else "float32"
+
+
+def _show_samples(study: Study, folder: Path) -> None:
+    sampled = [row for row in study.rows if row.task.startswith("steer_generate") and row.samples_file]
+    shown = table("The first test samples, from the start token alone", "steering", "text", show_lines=True)
+    for row in [*sampled[:1], *(row for row in sampled if row.method == "sae")]:
+        shown.add_row(row.name, "\n".join(_first_replies(row, folder)))
+    out.print(shown)
+
+
+def _first_replies(row: Row, folder: Path) -> list[str]:
+    samples = map(json.loads, read_lines(folder / str(row.samples_file))[:_SAMPLES])
+    return ["> " + printable(" ".join(sample["resps"][0][0].split())) for sample in samples]

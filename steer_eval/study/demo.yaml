@@ -1,0 +1,26 @@
+# What `steer-eval demo` runs. Copy it to start a study of your own.
+name: demo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+corpus: sample  # packaged and model-written, so nothing but the model is downloaded
+
+sae:
+  train: {layers: [6, 12], steps: 500}
+
+side_effects: {limit: 30}
+
+language:
+  targets: [de, es, ja]
+  find:
+    features:
+      methods: [sae, mean_diff]
+      sentences: 75
+      pooling: [mean]
+      against: [en]
+      top: 0
+      combine: [64]
+      strengths: [1, 1.5]
+  controls: [sae]
+  generate:
+    select_limit: 12
+    test_limit: 30
+    gen_kwargs: {max_gen_toks: 32}

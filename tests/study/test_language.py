@@ -1,0 +1,228 @@
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+
+from steer_eval import Steering
+from steer_eval.errors import SteerEvalError
+from steer_eval.harness.model import SteeredHF
+from steer_eval.study import language
+from steer_eval.study.context import Run
+from tests import studies
+
+pytestmark = pytest.mark.usefixtures("local_data")
+ONLY_GENERATE = ("language.translate=null", "language.mlqa=null")
+NO_SAE = (
+    "sae=null",
+    "language.find={v: {methods: mean_diff, layers: 1, sentences: 3}}",
+    "language.controls=null",
+)
+
+
+def row_of(study, task, method):
+    (row,) = (row for row in study.rows if (row.task, row.method) == (task, method))
+    return row
+
+
+def shift(folder, row):
+    return sum(edit.affine(edit.width)[1] for edit in Steering.load(folder / row.steering_file).edits)
+
+
+def test_every_method_has_a_test_row_with_files_and_intervals(finished):
+    folder, study = finished
+    steered = {"none", "sae", "mean_diff", "neurons", "random"}
+    expected = {("steer_generate_de", method) for method in steered}
+    for task in "steer_flores_de", "steer_mlqa_de":
+        expected |= {(task, method) for method in steered}
+        expected |= {(f"{task}_prompted", method) for method in ("prompt", "sae+prompt")}
+    board = json.loads((folder / "leaderboard.json").read_text())["rows"]
+    assert sorted((row["task"], row["method"]) for row in board) == sorted(expected)
+    for row in study.rows:
+        assert (row.split, row.n, row.too_small) == ("test", 5, True)
+        score = row.metrics[row.primary_metric]
+        assert score.low <= score.value < score.high
+        results = json.loads((folder / row.results_file).read_text())
+        assert results["results"][row.task][row.primary_metric] == score.value
+        assert (results["config"]["steering"] or {}).get("fingerprint") == (row.steering or {}).get(
+            "fingerprint"
+        )
+        assert (folder / row.samples_file).is_file()
+        assert [effect.task for effect in row.side_effects] == ["steer_perplexity"] * bool(row.steering)
+    assert {score.layer for score in study.feature_scores} == {1, 2}
+
+
+def test_each_row_is_its_methods_best_on_the_selection_split(finished):
+    _, study = finished
+    raced = [c for c in study.candidates if c.experiment == "steer_flores_de" and c.n == 4 and not c.varies]
+    assert len({c.objective for c in raced}) > 3
+    rows = [row for row in study.rows if row.experiment == "steer_flores_de" and row.steering]
+    scores = {(c.method, c.name): c.objective for c in raced}
+    for row in rows:
+        assert scores[row.method, row.name] == max(c.objective for c in raced if c.method == row.method)
+    (winner,) = (row for row in rows if row.winner)
+    assert scores[winner.method, winner.name] == max(c.objective for c in raced if c.method != "random")
+
+
+def test_mlqa_takes_the_best_translation_features(finished):
+    _, study = finished
+
+    def names(experiment):
+        return [
+            c.name
+            for c in study.candidates
+            if (c.experiment, c.method, c.varies) == (experiment, "sae", None)
+        ]
+
+    assert set(names("steer_mlqa_de")) == set(names("steer_flores_de")[:2])
+
+
+def test_a_control_has_its_methods_norm_and_budget(finished):
+    folder, study = finished
+    tried = [c.method for c in study.candidates if c.experiment == "steer_generate_de"]
+    assert tried.count("random") == tried.count("sae") == 4
+    control = row_of(study, "steer_generate_de", "random")
+    (matched,) = folder.glob(f"stages/find-*/{control.steering['provenance']['matches']}.safetensors")
+    (edit,) = Steering.load(matched).edits
+    assert float(shift(folder, control).norm()) == pytest.approx(float(edit.affine(edit.width)[1].norm()))
+    assert matched.stem == row_of(study, "steer_generate_de", "sae").name
+    assert (control.control, control.checks, control.winner) == (True, "sae", False)
+
+
+def test_strength_curves_pass_through_the_chosen_steering(finished):
+    _, study = finished
+    chosen = row_of(study, "steer_flores_de", "sae").name
+    curve = {c.multiple: c for c in study.candidates if c.varies == chosen}
+    (itself,) = (
+        c
+        for c in study.candidates
+        if (c.experiment, c.method, c.name, c.varies) == ("steer_flores_de", "sae", chosen, None)
+    )
+    assert sorted(curve) == [0.5, 1]
+    assert curve[1].objective == pytest.approx(itself.objective)
+
+
+def test_other_test_sentences_change_no_choice(finished, language_config, tmp_path, monkeypatch):
+    data = studies.write_data(tmp_path / "data")
+    for path in data.glob("flores200/devtest/*"):
+        path.write_text(
+            "".join(f"X {line}" for line in reversed(path.read_text("utf-8").splitlines(True))), "utf-8"
+        )
+    monkeypatch.setenv("STEER_EVAL_DATA", str(data))
+    before, after = finished[1], studies.run(language_config, tmp_path / "study")
+    assert after.candidates == before.candidates
+    assert [(row.id, row.winner) for row in after.rows] == [(row.id, row.winner) for row in before.rows]
+    old, new = (row_of(study, "steer_flores_de", "sae") for study in (before, after))
+    assert old.conditions != new.conditions
+    assert old.metrics != new.metrics
+    assert (
+        row_of(before, "steer_mlqa_de", "sae").conditions == row_of(after, "steer_mlqa_de", "none").conditions
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "method"), [("steer_generate_de", "neurons"), ("steer_flores_de_prompted", "sae+prompt")]
+)
+def test_a_rows_command_gives_its_numbers_and_text(finished, task, method, tmp_path, monkeypatch):
+    from lm_eval.__main__ import cli_evaluate
+
+    folder, study = finished
+    row = row_of(study, task, method)
+    setting, *words = shlex.split(row.command)
+    monkeypatch.setenv(*setting.split("=", 1))
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", [*words, "--log_samples", "--output_path", str(tmp_path)])
+    cli_evaluate()
+
+    (results,) = tmp_path.rglob("results_*.json")
+    again = json.loads(results.read_text())["results"][task]
+    assert {key: again[key] for key in row.metrics} == {key: each.value for key, each in row.metrics.items()}
+    (samples,) = tmp_path.rglob("samples_*.jsonl")
+    ours, theirs = (
+        [json.loads(line)["resps"] for line in path.read_bytes().splitlines()]
+        for path in (folder / row.samples_file, samples)
+    )
+    assert ours == theirs
+
+
+def test_side_effects_equal_a_plain_evaluation(finished, tiny_folder):
+    from steer_eval import evaluate
+
+    folder, study = finished
+    row = row_of(study, "steer_generate_de", "mean_diff")
+    lm = SteeredHF(tiny_folder("llama"), device="cpu", dtype="float32")
+    results = evaluate(lm, [Steering.load(folder / row.steering_file), None], "steer_perplexity", limit=3)
+    steered, plain = (result["results"]["steer_perplexity"]["bits_per_byte,none"] for result in results)
+    (effect,) = row.side_effects
+    assert (effect.value, effect.unsteered) == pytest.approx((steered - plain, plain), abs=1e-5)
+    assert not effect.higher_is_better
+
+
+def test_a_group_can_be_a_side_effect_check(language_config, tmp_path):
+    study = studies.run(
+        language_config, tmp_path, *ONLY_GENERATE, *NO_SAE, "side_effects.tasks=steer_xnli_mc"
+    )
+    effects = row_of(study, "steer_generate_de", "mean_diff").side_effects
+    assert [effect.task for effect in effects] == [
+        f"steer_xnli_{code}_mc" for code in ("de", "en", "es", "fr", "zh")
+    ]
+
+
+def test_a_steering_that_overflows_is_a_failed_row(language_config, tmp_path, monkeypatch):
+    find_candidates = language.find_candidates
+
+    def overflowing(run):
+        found = find_candidates(run)
+        huge = Steering.from_vector(1, torch.full((32,), 3e38))
+        found.pools["de"]["mean_diff"] = [huge + Steering.from_vector(2, torch.full((32,), 3e38))]
+        return found
+
+    monkeypatch.setattr(language, "find_candidates", overflowing)
+    study = studies.run(language_config, tmp_path, *ONLY_GENERATE, *NO_SAE, "language.controls=[]")
+    row = row_of(study, "steer_generate_de", "mean_diff")
+    assert "overflowed" in row.failure
+    assert (row.metrics, row.comparisons, row.winner) == ({}, (), False)
+
+
+def test_a_rerun_asks_the_judge_only_for_what_it_missed(language_config, tmp_path, server, monkeypatch):
+    monkeypatch.setenv("STEER_EVAL_API_KEY", "judge-secret")
+    settings = *NO_SAE, "language.generate=null", "language.controls=[]", "model_args=token=hub-secret"
+    settings += (f"judge={{model: j, url: '{server.url}'}}",)
+    server.script = lambda request: "Hard to say." if "inside tower" in request.text else "CORRECT"
+    first = row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "none")
+    assert first.primary_metric == "judge_acc,none"
+    assert 0 < first.metrics["judge_missing_rate,none"].value < 1
+    assert first.metrics["judge_acc_any_language,none"].value == 1
+
+    server.script, server.requests = lambda request: "CORRECT", []
+    monkeypatch.setattr(SteeredHF, "compute", lambda *_: pytest.fail("the model ran"))
+    second = row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "none")
+    assert all("inside tower" in request.text for request in server.asked)
+    for row in first, second:
+        stored = json.loads((tmp_path / row.results_file).read_text())["results"]["steer_mlqa_de"]
+        assert stored["judge_missing_rate,none"] == row.metrics["judge_missing_rate,none"].value
+    assert second.metrics["judge_missing_rate,none"].value == 0
+    assert not [path for path in tmp_path.rglob("*.*") if path.is_file() and b"-secret" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("judge={model: gpt-4}", "needs a key"),
+        ("side_effects.tasks=[steer_perplexty]", "did you mean 'steer_perplexity'"),
+        ("language.translate.objective=bleu", "did you mean 'bleu,full'"),
+        ("language.translate.metadata={prompt_style: zwirmer}", "zwirmer"),
+        ("language.find.all.layers=[3]", "layer 3 has no SAE"),
+        ("sae=null", "needs sae.source or sae.train"),
+        ("model=./absent", "there is no folder"),
+        ("language=null", "nothing to run"),
+    ],
+)
+def test_faults_show_before_any_work(language_config, tmp_path, monkeypatch, override, message):
+    for name in "OPENAI_API_KEY", "OPENAI_BASE_URL":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(Run, "__init__", lambda *_: pytest.fail("the model was loaded"))
+    with pytest.raises(SteerEvalError, match=message):
+        studies.run(language_config, tmp_path / "study", override)
+    assert not (tmp_path / "study").exists()
