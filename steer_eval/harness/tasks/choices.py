@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from lm_eval.api.metrics import mean
+
 from steer_eval.data import choices as data
 from steer_eval.data.splits import DEFAULT_SPLIT
 from steer_eval.harness.tasks.base import SteerTask, TaskData
@@ -31,6 +33,11 @@ LOCAL_EXTRACTOR = "local rules"
 
 class LikelihoodChoiceTask(SteerTask):
     """lm-eval's own multiple_choice scoring, which here also records the choice."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        # Listed in the YAML, the shares would be looked up on the hub as metrics.
+        self._aggregation_list.update(dict.fromkeys(_shares(self.eval_docs[0], None), mean))
 
     def process_results(self, doc: Document, results: Sequence[tuple[float, bool]]) -> dict[str, Any]:
         likelihoods = [likelihood for likelihood, _ in results]

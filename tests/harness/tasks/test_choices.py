@@ -48,6 +48,13 @@ def test_every_task_scores_a_perfect_model_and_twins_have_the_same_documents():
         assert seen[0] == seen[1]
 
 
+def test_loading_looks_up_no_metric_that_lm_eval_lacks(monkeypatch):
+    looked_up = []
+    monkeypatch.setattr("lm_eval.api.task.get_metric", lambda name, *_: looked_up.append(name))
+    manager().load([TASK, f"{TASK}_mc", "steer_xnli_en_mc", "steer_xwinograd_en_mc", "steer_mlqa_de"])
+    assert set(looked_up) == {"acc"}
+
+
 def test_the_papers_protocol():
     results = run(Replying(lambda doc: "B"), limit=1, apply_chat_template=True)
     context, sampling = results["samples"][TASK][0]["arguments"][0]
