@@ -38,7 +38,8 @@ _STYLE = {
     "lines.linewidth": 1.4,
     "lines.markersize": 4.5,
 }
-_WIDTH = 10.0
+NARROW, WIDE = 6.0, 12.0
+"""Inches. Two narrow figures stand side by side on the page."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Drawn:
     caption: str
     svg: str
     pdf: bytes
+    is_wide: bool
 
 
 def render(plot: Plot, name: str) -> Drawn:
@@ -68,18 +70,15 @@ def render(plot: Plot, name: str) -> Drawn:
         matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": name, "font.family": _families()})  # type: ignore[arg-type]
         figure = Figure(layout="constrained")
         plot.draw(figure)
-        texts = figure.findobj(Text)
-        for text in texts:
-            text.set_text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]", " ", text.get_text()))
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
         figure.set_layout_engine("none")
         # Publishers ask for TrueType, but matplotlib embeds CJK OpenType fonts properly only as Type 3.
-        has_cjk = any(max(text.get_text(), default="") >= "\u2e80" for text in texts)
+        has_cjk = any(max(text.get_text(), default="") >= "\u2e80" for text in figure.findobj(Text))
         matplotlib.rcParams["pdf.fonttype"] = 3 if has_cjk else 42
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return Drawn(
-        name, plot.title, plot.caption, svg.getvalue()[svg.getvalue().index("<svg") :], pdf.getvalue()
-    )
+    # XML has no way to write a control character.
+    inline = re.sub(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]", " ", svg.getvalue()[svg.getvalue().index("<svg") :])
+    return Drawn(name, plot.title, plot.caption, inline, pdf.getvalue(), figure.get_figwidth() > NARROW)
 
 
 @functools.cache
@@ -89,7 +88,7 @@ def _families() -> list[str]:
 
 
 def panels(figure: Figure, rows: int, columns: int, height: float = 2.6, **shared: Any) -> list[list[Axes]]:
-    figure.set_size_inches(min(_WIDTH, 2.5 + 4 * columns), rows * height + 0.5)
+    figure.set_size_inches(NARROW if columns == 1 else WIDE, rows * height + 0.5)
     return figure.subplots(rows, columns, squeeze=False, **shared).tolist()  # type: ignore[no-any-return]
 
 
@@ -112,6 +111,6 @@ def ordered_styles(values: Sequence[float]) -> dict[float, dict[str, Any]]:
 
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     columns = max(
-        1, min(len(handles), int(figure.get_figwidth() * 12 / (8 + max(map(len, handles), default=0))))
+        1, min(len(handles), int(figure.get_figwidth() * 15 / (8 + max(map(len, handles), default=0))))
     )
     figure.legend(handles.values(), handles, loc="outside upper left", ncols=columns)

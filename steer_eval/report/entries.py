@@ -33,6 +33,8 @@ class Source:
     feature_scores: tuple[FeatureScore, ...] = ()
     candidates: tuple[Candidate, ...] = ()
     tunings: tuple[Tuning, ...] = ()
+    has_default_objectives: bool = True
+    """Whether every tuning maximised its task's default objective."""
 
     @property
     def rows(self) -> list[Row]:

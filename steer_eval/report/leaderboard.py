@@ -81,7 +81,11 @@ def boards_of(lines: Sequence[Line]) -> list[Board]:
 def _place(line: Line) -> tuple[bool, bool, float]:
     """Best first, but a score on the examples that chose it is not ranked among held-out ones."""
     value = score(line.row).value
-    return value is None, line.row.in_sample, (value or 0) * (-1 if line.row.higher_is_better else 1)
+    return (
+        value is None,
+        line.row.in_sample and line.row.split == "test",
+        (value or 0) * (-1 if line.row.higher_is_better else 1),
+    )
 
 
 def leaderboard_json(sources: Sequence[Source], output: Path) -> str:

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from steer_eval.report import wording
-from steer_eval.report.drawing import GREY, Plot, legend, panels, styles
+from steer_eval.report.drawing import GREY, NARROW, WIDE, Plot, legend, panels, styles
 from steer_eval.report.entries import Source, grouped, is_control, score
-from steer_eval.study.record import Row, Tuning
+from steer_eval.study.record import Interval, Row, Tuning
 
 _BARS = "Bars are 95% intervals."
 _MOST_WEIGHTS = 30
@@ -39,10 +39,11 @@ def result_plots(source: Source) -> Iterator[Plot]:
         if not own:
             continue
         name, keys = wording.task_name(task, own[0].language), [own[0].primary_metric]
-        by_split = sorted(own, key=lambda row: wording.split_order(row.split))
+        by_split = sorted([*own, *_on_training(source, own)], key=lambda row: wording.split_order(row.split))
         yield Plot(
             f"{name}: tuned and random features across splits",
-            f"A hollow point is scored on the examples that chose it, so it is too good. {_BARS}",
+            f"A hollow point is scored on the examples that chose it, so it is too good. Points of one "
+            f"colour are the best trials, in order. {_BARS}",
             partial(_side_by_side, by_split, keys, lambda row: row.split, looks),
         )
         targets = {row.experiment for row in tested if row.tuned_on == task}
@@ -71,6 +72,21 @@ def tuning_plots(source: Source) -> Iterator[Plot]:
                 yield Plot(title, f"{shown} of the best trial, by feature.", partial(_weights, tuning))
 
 
+def _on_training(source: Source, rows: Sequence[Row]) -> Iterator[Row]:
+    """Each tuned row's trial, as a row, where the trial's value is the primary metric."""
+    trials = {
+        (each.task, each.method, trial.number): trial for each in source.tunings for trial in each.trials
+    }
+    if not source.has_default_objectives or any(row.split == "train" for row in rows):
+        return
+    for row in rows:
+        number = (row.steering or {}).get("provenance", {}).get("trial")
+        trial = trials.get((row.task, row.method, number))
+        if trial and row.split == "test" and row.higher_is_better and "chrf,first_line" not in row.metrics:
+            metrics = {row.primary_metric: Interval(value=trial.value)}
+            yield row.model_copy(update={"split": "train", "in_sample": True, "metrics": metrics})
+
+
 def _target_name(row: Row) -> str:
     return wording.task_name(row.experiment, row.language).replace(", ", "\n").replace(" (by likelihood)", "")
 
@@ -85,7 +101,8 @@ def _side_by_side(
     methods = list(looks)
     (axes_row,) = panels(figure, 1, len(keys), 2.9)
     categories = grouped(rows, category)
-    figure.set_figwidth(max(figure.get_figwidth(), min(10, len(rows) / 3)))
+    if len(rows) > 30:
+        figure.set_figwidth(WIDE)
     handles = {}
     for axes, key in zip(axes_row, keys, strict=True):
         for place, same in enumerate(categories.values()):
@@ -135,7 +152,7 @@ def _weights(tuning: Tuning, figure: Figure) -> None:
     largest = sorted(tuning.best, key=lambda feature: -abs(feature.weight))[:_MOST_WEIGHTS]
     features = sorted(largest, key=lambda feature: feature.weight)
     ((axes,),) = panels(figure, 1, 1, 0.22 * len(features) + 0.3)
-    figure.set_figwidth(10 if any(feature.label for feature in features) else 6.5)
+    figure.set_figwidth(WIDE if any(feature.label for feature in features) else NARROW)
     signs = styles([True, False])
     weights = [feature.weight for feature in features]
     axes.barh(range(len(features)), weights, 0.7, color=[signs[weight > 0]["color"] for weight in weights])

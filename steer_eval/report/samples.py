@@ -3,6 +3,8 @@
 import base64
 import gzip
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,7 +44,7 @@ class Packed:
 
 
 def packed(value: Any) -> str:
-    """JSON, gzipped, in base64: nothing in it can end a script, and a browser unpacks it when it is needed."""
+    """JSON, gzipped, in base64: nothing in it can end a script, and the page unpacks it on demand."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
 
@@ -87,7 +89,10 @@ def _choices(sample: Mapping[str, Any]) -> tuple[str, list[str]]:
     contexts, endings = zip(*_requests(sample), strict=True)
     if len(set(contexts)) == 1:
         return contexts[0], [ending.strip() for ending in endings]
-    return str(sample["doc"].get("sentence") or "… " + endings[0].strip()), list(contexts)
+    shared = os.path.commonprefix(contexts)  # noqa: RUF071
+    # Whole words, in a script that has spaces.
+    shared = re.sub(r"[A-Za-z\u00c0-\u052f]+$", "", shared)
+    return f"{shared}_{endings[0]}", [context[len(shared) :] for context in contexts]
 
 
 def _example(sample: Mapping[str, Any]) -> Example:

@@ -36,6 +36,9 @@ def selection_plots(source: Source) -> Iterator[Plot]:
         race = _Race(found)
         caveat = _OPTIMISTIC + _HOLLOW * (not all(map(race.finished, found)))
         for method, same in grouped(found, lambda each: each.method).items():
+            # Controls and prompted finalists appear among the points below; their curves would only repeat.
+            if method == "random" or method.endswith("+prompt"):
+                continue
             yield from _curves(f"{family}: {wording.method_name(method)}", same, race, languages, caveat)
         quality = race.key("chrf", "bleu", "match_acc_any_language", "loop_rate")
         if quality and (control := race.key("lang_acc")):

@@ -68,6 +68,9 @@ def _study_source(file: Path) -> Source:
         feature_scores=study.feature_scores,
         candidates=study.candidates,
         tunings=study.tunings,
+        has_default_objectives=all(
+            section.get("objective", "default") == "default" for section in study.config.get("tuning", ())
+        ),
     )
 
 

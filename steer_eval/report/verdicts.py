@@ -13,6 +13,7 @@ Direction = Literal["better", "worse", "unclear"]
 _LOPSIDED = 0.8
 _MANY_LOOPS = 0.1
 _RUNS_SHOWN = 5
+_UNCHECKED = "A gain, but no control checks it"
 
 
 @dataclass(frozen=True)
@@ -75,17 +76,25 @@ def overview(found: Sequence[Verdict]) -> str:
             "These are separate lm_eval runs, with no record of a held-out choice. None is called a winner."
         )
     worked = sum(verdict.tone == "good" for verdict in judged)
-    text = f"Steering clearly beat the unsteered model and its controls in {_of(worked, len(judged))}."
-    if prompted := [verdict.prompting[0].direction for verdict in judged if verdict.prompting]:
-        text += (
-            f" Against prompting it was better in {prompted.count('better')}, worse in "
-            f"{prompted.count('worse')} and not clearly different in {prompted.count('unclear')}."
-        )
+    sentences = [f"Steering clearly beat the unsteered model and its controls in {_of(worked, len(judged))}."]
+    if unchecked := sum(verdict.headline == _UNCHECKED for verdict in judged):
+        sentences.append(f"In {unchecked} it gained, with no control to check the gain.")
+    if small := sum(verdict.row.too_small for verdict in judged):
+        sentences.append(f"In {small} there were too few examples to tell.")
+    if prompted := [
+        each.prompting[0].direction for each in judged if each.prompting and not each.row.too_small
+    ]:
+        words = {"better": "better", "worse": "worse", "unclear": "not clearly different"}
+        counts = [f"{word} in {prompted.count(way)}" for way, word in words.items() if way in prompted]  # type: ignore[arg-type]
+        sentences.append(f"Against prompting it was {', '.join(counts)}.")
     measured = [verdict.row.side_effects for verdict in judged if verdict.row.side_effects]
-    if not measured:
-        return text + " Side effects were not measured."
-    harmed = sum(any(_is_harm(effect) for effect in effects) for effects in measured)
-    return text + f" It harmed another task in {_of(harmed, len(measured))}."
+    if harmed := sum(any(map(_is_harm, effects)) for effects in measured):
+        sentences.append(f"It harmed another task in {_of(harmed, len(measured))} checked.")
+    else:
+        sentences.append(
+            "No clear harm to another task was found." if measured else "Side effects were not measured."
+        )
+    return " ".join(sentences)
 
 
 def _of(count: int, total: int) -> str:
@@ -165,7 +174,7 @@ def _headline(
     if baseline[0].direction == "unclear":
         return f"No clear gain over {name}", "unclear"
     if not controls:
-        return "A gain, but no control checks it", "unclear"
+        return _UNCHECKED, "unclear"
     if any(gain.direction == "worse" for gain in controls):
         return "A gain, but a control does better", "unclear"
     if any(gain.direction == "unclear" for gain in controls):
@@ -183,7 +192,7 @@ def _remarks(row: Row, peers: Sequence[Row]) -> Iterator[str]:
         if max(row.answer_shares.values()) >= _LOPSIDED:
             text += " The steered model mostly gives one answer."
         elif unsteered and max(unsteered.answer_shares.values(), default=0) >= _LOPSIDED:
-            text += " The unsteered model mostly gives one answer, so evening out the answers can be a gain by itself."
+            text += " The unsteered model mostly gives one answer, so evening that out is a gain in itself."
         yield text
     loops = _beside_primary(row, "loop_rate").value
     if loops is not None and loops >= _MANY_LOOPS:

@@ -48,7 +48,7 @@ function noteOn(row, own, total) {
   return [
     own.length < total && `The page holds the first ${own.length} of this row's ${total} examples.`,
     own.some((each) => each.passed !== null) && `Pass and fail are by ${row.metric}.`,
-    own.some((each) => each.scored) && "Grey text is not what was scored or chosen.",
+    own.some((each) => each.scored) && "Grey marks text outside the scored part, or an option that was not chosen.",
   ].filter(Boolean).join(" ");
 }
 

@@ -1,0 +1,34 @@
+"""Headless Chromium, for pages on disk only."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+
+@contextmanager
+def opened(browser, file):
+    """The page, which must log no error or warning, raise no alert and request nothing but itself."""
+    faults = []
+    with browser.new_context(viewport={"width": 1280, "height": 800}, offline=True) as context:
+        page = context.new_page()
+        page.set_default_timeout(20_000)
+        context.on("request", lambda request: request.url == file.as_uri() or faults.append(request.url))
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(file.as_uri())
+        yield page
+    assert faults == []

@@ -1,0 +1,99 @@
+import json
+import random
+import re
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from steer_eval.cli.main import app
+from steer_eval.errors import SteerEvalError
+from steer_eval.report import page
+from steer_eval.report.build import build_report
+from steer_eval.study.record import Row
+from tests.report.synthetic import gain, row, sample, write_study
+
+NONE = row("none", 0.1)
+ROWS = [NONE, row("sae", 0.7, winner=True, comparisons=[gain(NONE, 0.6)])]
+
+
+def board(folder):
+    return json.loads((folder / "leaderboard.json").read_text())
+
+
+def test_the_command_writes_the_studys_rows_and_the_exports(tmp_path):
+    study = write_study(tmp_path, ROWS)
+    CliRunner().invoke(app, ["report", str(study), "--export"], catch_exceptions=False)
+    assert board(study)["format"] == 1
+    assert [Row(**each) for each in board(study)["rows"]] == ROWS
+    assert {file.suffix for file in (study / "figures").iterdir()} == {".svg", ".pdf"}
+    assert "| +0.600 (+0.500 to +0.700) | winner |" in (study / "tables/leaderboard.md").read_text()
+
+
+def test_another_process_writes_the_same_bytes_without_torch(tmp_path):
+    study = write_study(tmp_path / "study", ROWS, lambda _: [sample(0, "p", "t")])
+    build_report([study], tmp_path / "a")
+    code = (
+        "import sys, steer_eval.report.runs; from steer_eval.report.build import build_report;"
+        "build_report(['study'], 'b'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    for name in ("leaderboard.json", "report.html"):
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+
+
+def test_each_study_counts_once_and_superseded_ones_not_at_all(tmp_path):
+    first = write_study(tmp_path / "runs/first", ROWS)
+    write_study(first / "earlier/1", [row("neurons", 0.9)])
+    write_study(tmp_path / "runs/second", [row("none", 0.2, model="another")])
+    build_report([tmp_path / "runs", first, first], tmp_path / "out")
+    assert [(each["folder"], each["method"]) for each in board(tmp_path / "out")["rows"]] == [
+        *(("../runs/first", "none"), ("../runs/first", "sae"), ("../runs/second", "none"))
+    ]
+    with pytest.raises(SteerEvalError, match="holds a study, whose own report"):
+        build_report([tmp_path / "runs"], first)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("study.json", '{"format": 2, "rows": 5}', "has format 2.*upgrade"),
+        ("study.json", '{"format": 1, "na', "cut short"),
+        ("study.json", '{"format": 1}', "name: Field required"),
+        ("results_x.json", '{"results": {}}', "not a results file of lm-eval"),
+        ("notes.txt", "", "holds no study.json"),
+    ],
+)
+def test_a_bad_folder_is_refused_and_the_old_report_stays(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    (tmp_path / "report.html").write_text("old")
+    with pytest.raises(SteerEvalError, match=message):
+        build_report([tmp_path], tmp_path)
+    assert (tmp_path / "report.html").read_text() == "old"
+    assert not (tmp_path / "leaderboard.json").exists()
+
+
+def test_an_unfinished_study_is_not_read_as_plain_runs(tmp_path):
+    (tmp_path / "steerings").mkdir()
+    (tmp_path / "model.answers.sqlite").touch()
+    with pytest.raises(SteerEvalError, match="unfinished study"):
+        build_report([tmp_path], tmp_path)
+
+
+def test_a_study_cannot_put_a_file_from_elsewhere_on_the_page(tmp_path):
+    study = write_study(tmp_path, [row("none", 0.1, samples_file="../other.jsonl")])
+    with pytest.raises(SteerEvalError, match="outside the study's folder"):
+        build_report([study], study)
+
+
+def test_samples_that_do_not_fit_are_cut_evenly_and_the_page_says_which(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "MAX_PAGE_BYTES", 200_000)
+    rng = random.Random(0)
+    study = write_study(
+        tmp_path, ROWS, lambda _: [sample(n, "p", rng.randbytes(500).hex()) for n in range(200)]
+    )
+    html = build_report([study], study).read_bytes()
+    assert 185_000 < len(html) <= 200_000
+    each, shown = re.search(rb"the first (\d+) examples of each row: (\d+) of 400 samples", html).groups()
+    assert int(shown) == 2 * int(each)

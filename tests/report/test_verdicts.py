@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+
+from steer_eval.report.entries import Entry, Source
+from steer_eval.report.verdicts import overview, verdicts
+from steer_eval.study.record import SideEffect
+from tests.report.synthetic import gain, row
+
+NONE, PROMPT = row("none", 0.1), row("prompt", 0.9)
+RANDOM, PRIOR, REFERENCE = (row(method, 0.2, control=True) for method in ("random", "prior", "reference"))
+BEATS = gain(NONE, 0.5), gain(RANDOM, 0.4)
+
+
+def judged(*rows, is_study=True):
+    entries = tuple(Entry(each, None, {}) for each in rows)
+    return verdicts([Source("name", Path(), is_study, entries)])
+
+
+def of_winner(comparisons, method="sae", **fields):
+    winner = row(method, 0.6, winner=True, comparisons=comparisons, **fields)
+    return judged(NONE, PROMPT, RANDOM, PRIOR, REFERENCE, row("neurons", 0.99), winner)
+
+
+@pytest.mark.parametrize(
+    ("comparisons", "fields", "headline"),
+    [
+        (BEATS, {}, "Worked"),
+        ((*BEATS, gain(REFERENCE, -0.3)), {}, "Worked"),
+        ((*BEATS, gain(PROMPT, -0.3)), {}, "Worked, but prompting does better"),
+        ((*BEATS, gain(PRIOR, 0.15, False)), {}, "A gain, but not clearly above a control"),
+        ((*BEATS, gain(PRIOR, -0.2)), {}, "A gain, but a control does better"),
+        (BEATS[:1], {}, "A gain, but no control checks it"),
+        ((gain(NONE, 0.5, False), BEATS[1]), {}, "No clear gain over unsteered"),
+        ((gain(NONE, -0.5),), {}, "Worse than unsteered"),
+        (BEATS, {"higher_is_better": False}, "Worse than unsteered"),
+        ((*BEATS, gain(PROMPT, 0.0, False)), {"method": "sae+prompt"}, "No clear gain over the prompt alone"),
+        (BEATS, {"too_small": True}, "Too few examples to tell"),
+        (BEATS, {"in_sample": True}, "Not tested on held-out examples"),
+        ((), {"failure": "NaN", "metrics": {}}, "Failed"),
+        ((), {}, "Not compared with unsteered"),
+    ],
+)
+def test_the_headline_claims_no_more_than_the_winners_tests_show(comparisons, fields, headline):
+    (verdict,) = found = of_winner(comparisons, **fields)
+    assert (verdict.headline, verdict.row.winner) == (headline, True)
+    assert f"controls in {int(headline.startswith('Worked'))} of 1 case." in overview(found)
+
+
+def test_the_verdict_is_on_the_test_split():
+    rows = [row("sae", 0.9, split=split, winner=True) for split in ("validation", "test", "train")]
+    assert [verdict.row.split for verdict in judged(*rows)] == ["test"]
+
+
+@pytest.mark.parametrize(
+    ("change", "sentence"),
+    [
+        ({"value": 0.3, "low": 0.2, "high": 0.4}, "It harmed another task in 1 of 1"),
+        ({"value": None}, "It harmed another task in 1 of 1"),
+        ({"value": 0.3, "low": -0.2, "high": 0.8}, "No clear harm"),
+        ({"value": -0.3, "low": -0.4, "high": -0.2}, "No clear harm"),
+    ],
+)
+def test_a_side_effect_is_read_in_its_own_direction(change, sentence):
+    effect = SideEffect(**change, task="t", metric="bits_per_byte,none", unsteered=1, higher_is_better=False)
+    assert sentence in overview(of_winner(BEATS, side_effects=[effect]))
+
+
+def test_a_lopsided_baseline_is_pointed_out():
+    none = row("none", 0.5, answer_shares={"no": 0.02, "yes": 0.98})
+    (verdict,) = judged(none, row("semantic", 0.8, winner=True, answer_shares={"no": 0.5, "yes": 0.5}))
+    assert "Unsteered: no 2%, yes 98%. The unsteered model mostly gives one answer" in verdict.remarks[0]
+
+
+def test_many_plain_runs_are_counted_and_none_is_singled_out():
+    runs = [row("sae", 0.5, name=str(n), comparisons=[gain(NONE, 0.4, n < 2)]) for n in range(8)]
+    (verdict,) = judged(NONE, *runs, is_study=False)
+    assert (verdict.headline, verdict.has_steering) == ("No winner", False)
+    assert "2 are clearly better and 0 clearly worse" in verdict.remarks[0]
