@@ -1,5 +1,7 @@
 """The best loop over lm-eval's own `steered` model: weights loaded once, tasks loaded once."""
 
+import contextlib
+import io
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -34,6 +36,7 @@ class Baseline:
         with tempfile.TemporaryDirectory() as folder:
             torch.save({}, path := Path(folder) / "none.pt")
             self.lm = SteeredModel(model, str(path), device, dtype=dtype)
+        self.lm.model(torch.zeros((8, 8), dtype=torch.long, device=self.lm.device))
         names = {module: name for name, module in self.lm.model.base_model.named_modules()}
         self._hookpoints = [names[block] for block in blocks(self.lm.model)]
 
@@ -50,12 +53,13 @@ class Baseline:
             for edit in (steering.edits if steering else ())
         }
         torch.manual_seed(seed)
-        return evaluator.evaluate(self.lm, loaded, bootstrap_iters=0, **subset)
+        with contextlib.redirect_stderr(io.StringIO()):
+            return evaluator.evaluate(self.lm, loaded, bootstrap_iters=0, **subset)
 
     def choose_batch_size(self, run: Callable[[], Any], sizes: Sequence[int]) -> int:
-        """Time `run` at each size, after a run that warms up, and keep the quickest."""
+        """Time `run` at each size, and keep the quickest."""
         seconds = {}
-        for size in (sizes[-1], *sizes):
+        for size in sizes:
             self.lm.batch_size_per_gpu = size
             seconds[size] = timed(run)[0]
         self.lm.batch_size_per_gpu = min(seconds, key=seconds.__getitem__)

@@ -2,8 +2,10 @@
 
 from contextlib import ExitStack
 
+import pytest
 import torch
 
+from steer_eval.engine.requests import Decoding, Generation, Likelihood
 from steer_eval.steering.edits import Neurons
 from steer_eval.steering.sites import blocks, locate
 from steer_eval.steering.steering import Steering
@@ -90,3 +92,33 @@ def random_steering(random, model, saes):
             }
             parts.append(Steering.from_sae(saes[layer], weights, kind))
     return sum(parts[1:], parts[0]).with_positions(random.choice(["all", "generated", "prompt"]))
+
+
+def random_requests(random):
+    """Contexts that share prefixes or repeat, up to four times as long as Gemma 2's window here."""
+
+    def tokens(low, high):
+        return tuple(random.randrange(1, 40) for _ in range(random.randint(low, high)))
+
+    stems = [tokens(1, 24) for _ in range(2)]
+    contexts = [random.choice(stems)[: random.randint(1, 24)] + tokens(0, 8) for _ in range(5)]
+    decoding = Decoding(max_new_tokens=10, eos=tuple(range(0, 256, 9)))
+    requests = [Likelihood(c, tokens(1, 4), random.random() < 0.15) for c in contexts for _ in range(2)]
+    requests += [Generation(context, decoding) for context in (*contexts[:3], contexts[0])]
+    random.shuffle(requests)
+    return requests
+
+
+def assert_plain(model, steerings, requests, answers):
+    for steering, row in zip(steerings, answers, strict=True):
+        for request, answer in zip(requests, row, strict=True):
+            if isinstance(request, Generation):
+                decoding = request.decoding
+                assert answer == plain_greedy(
+                    model, steering, request.context, decoding.max_new_tokens, decoding.eos
+                )
+            else:
+                value, greedy = plain_likelihood(
+                    model, steering, request.context, request.continuation, request.all_generated
+                )
+                assert answer == (pytest.approx(value, abs=1e-3), greedy)

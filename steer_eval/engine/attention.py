@@ -56,10 +56,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Sco
     """Query heads that share a key head go in as further queries, so that keys are never copied."""
     rows, heads, length, width = query.shape
     query = query.reshape(rows, key.shape[1], -1, width)
-    if scoring.softcap is None:
+    # For one query a row, two batched products take half the time of a CPU's fused kernel.
+    if scoring.softcap is None and not (length == 1 and key.is_cpu and key.dtype != torch.float16):
         output = scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scoring.scale)
     else:
-        scores = torch.tanh(query @ key.mT * scoring.scale / scoring.softcap) * scoring.softcap
+        scores = query @ key.mT * scoring.scale
+        if scoring.softcap is not None:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
         output = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
     return output.reshape(rows, heads, length, -1)
 

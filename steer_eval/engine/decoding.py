@@ -9,15 +9,17 @@ from steer_eval.engine.attention import MaskRule, Scoring, attend
 from steer_eval.engine.forward import PartialModel
 from steer_eval.steering.hooks import RowHooks
 
-# With CUDA graphs, rows and columns are rounded up to few enough shapes that capturing each one pays.
+# The cache grows by this many columns at a time. A CUDA graph is captured anew for each shape.
+_COLUMNS = 32
 _GRAPH_COLUMNS = 64
-_STEPS_BEFORE_CAPTURE = 2
+_GRAPH_ROWS = 32
 
 
 class DecodingBatch:
-    """Rows of tokens, padded on the left, with a key-value cache that is allocated once.
+    """Rows of tokens, padded on the left, with their key-value cache.
 
     Live rows are the first `size`. They end at the same column, so a step writes one column for all.
+    Attention reads every column of the cache, masking the unwritten ones, since a slice would be copied.
     """
 
     def __init__(
@@ -36,8 +38,8 @@ class DecodingBatch:
         self.starts, self.owners = (self.length - lengths).to(device), owners.to(device)
         self.cache: dict[tuple[int, int], Tensor] = {}
         self._column = torch.zeros(1, dtype=torch.long, device=device)
-        self._graphs = device.type == "cuda" and model.capturable and hooks.is_static
-        self._shape, self._steps_in_shape = (0, 0), 0
+        self._graphs = device.type == "cuda" and model.capturable
+        self._shape = 0, 0
         self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
         self._biases: dict[tuple[MaskRule, torch.device], Tensor] = {}
 
@@ -45,10 +47,8 @@ class DecodingBatch:
         """Fill `rows` [steerings, inputs] from a pack's keys and values, at `tokens` [inputs, columns]."""
         for kind, state in enumerate(states):
             if (layer, kind) not in self.cache:
-                # A graph also reads columns not yet written, under a mask that would not hide a NaN.
-                allocate = state.new_zeros if self._graphs else state.new_empty
-                columns = self._rounded(self.tokens.shape[1])
-                self.cache[layer, kind] = allocate(len(self.tokens), state.shape[2], columns, state.shape[3])
+                shape = len(self.tokens), state.shape[2], self._rounded(self.length + 1), state.shape[3]
+                self.cache[layer, kind] = state.new_zeros(shape)
             prompts = state[:, tokens.to(state.device)].transpose(2, 3)
             self.cache[layer, kind][rows.to(state.device), :, : self.length] = prompts
 
@@ -73,16 +73,20 @@ class DecodingBatch:
         self.size = size
         return list(zip(holes, movers, strict=True))
 
+    def rows_run(self, live: int) -> int:
+        """How many rows a step computes for `live` rows. Graphs take few sizes, so that capturing pays."""
+        if not self._graphs:
+            return live
+        unit = max(_GRAPH_ROWS, 1 << max(0, live.bit_length() - 2))
+        return min(len(self.tokens), live + -live % unit)
+
     def step(self) -> Tensor:
-        """The logits [live rows, vocabulary] after each row's last token."""
+        """The logits [rows, vocabulary] after each row's last token."""
         self._column.fill_(self.length - 1)
-        rows = (
-            min(len(self.tokens), max(32, 1 << (self.size - 1).bit_length())) if self._graphs else self.size
-        )
-        if (shape := (rows, self._rounded(self.length))) != self._shape:
-            self._shape, self._steps_in_shape, self._graph = shape, 0, None
-        self._steps_in_shape += 1
-        if self._graphs and self._graph is None and self._steps_in_shape >= _STEPS_BEFORE_CAPTURE:
+        if (shape := (self.rows_run(self.size), self._rounded(self.length))) != self._shape:
+            self._shape, self._graph = shape, None
+            self._widen_cache(*shape)
+        elif self._graphs and self._graph is None and self.hooks.is_static:
             self._graph = self._captured()
         if self._graph is None:
             return self._forward()[: self.size]
@@ -103,10 +107,16 @@ class DecodingBatch:
                 self._column - starts, positions, positions >= 0, query, key
             )
         bias = self._biases[rule, query.device]
-        return attend(query, keys[:, :, :columns], values[:, :, :columns], bias, scoring).transpose(1, 2)
+        return attend(query, keys, values, bias, scoring).transpose(1, 2)
 
     def _rounded(self, columns: int) -> int:
-        return columns + -columns % _GRAPH_COLUMNS if self._graphs else columns
+        return min(self.tokens.shape[1], columns + -columns % (_GRAPH_COLUMNS if self._graphs else _COLUMNS))
+
+    def _widen_cache(self, rows: int, columns: int) -> None:
+        for name, state in self.cache.items():
+            if state.shape[2] < columns:
+                added = state.new_zeros(rows, state.shape[1], columns - state.shape[2], state.shape[3])
+                self.cache[name] = torch.cat([state[:rows], added], dim=2)
 
     def _forward(self) -> Tensor:
         rows = self._shape[0]

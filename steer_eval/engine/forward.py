@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.pytorch_utils import Conv1D
 
 from steer_eval.engine.attention import IMPLEMENTATION, Layout, PackedLayout, current_layout
@@ -63,6 +64,11 @@ class PartialModel:
         with ExitStack() as undo:
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = IMPLEMENTATION
+            if self.model.device.type == "cuda":
+                # cuDNN builds a plan for each new shape, which takes longer than the attention itself.
+                undo.enter_context(
+                    sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+                )
             if self.autocast is not None:
                 undo.enter_context(torch.autocast(self.model.device.type, self.autocast))
             elif torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():

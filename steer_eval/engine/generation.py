@@ -26,6 +26,11 @@ class _Row:
     steering: int
     request: int
     tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+    @property
+    def answer(self) -> Answer:
+        return None if self.tokens[-1] == NOT_FINITE else tuple(self.tokens)
 
 
 def generate(
@@ -68,27 +73,24 @@ def _run_batch(
         new_tokens=decoding.max_new_tokens,
     )
     logits = _read_prompts(prefill, members, chosen, batch)
-    rows = [_Row(member, index) for member in members for index in indices]
-    sampler = Sampler(decoding)
-    answers: Answers = []
+    every = [_Row(member, index) for member in members for index in indices]
+    rows, sampler = list(every), Sampler(decoding)
     with hooks:
         while True:
             history = batch.tokens[: batch.size, : batch.length]
             tokens = sampler(logits, history, [requests[row.request].seed for row in rows])
             batch.append(tokens.clamp_min(0))
-            finished = []
-            for place, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-                row.tokens.append(token)
-                if token == NOT_FINITE or stopper(row.tokens):
-                    finished.append(place)
-                    answers.append(
-                        (row.steering, row.request, None if token == NOT_FINITE else tuple(row.tokens))
-                    )
+            for row, token in zip(rows, tokens.tolist(), strict=True):
+                if not row.finished:
+                    row.tokens.append(token)
+                    row.finished = token == NOT_FINITE or stopper(row.tokens)
+            finished = [place for place, row in enumerate(rows) if row.finished]
             if len(finished) == len(rows):
-                return answers
-            for to, source in batch.remove(finished):
-                rows[to] = rows[source]
-            del rows[batch.size :]
+                return [(row.steering, row.request, row.answer) for row in every]
+            if batch.rows_run(len(rows) - len(finished)) < batch.rows_run(len(rows)):
+                for to, source in batch.remove(finished):
+                    rows[to] = rows[source]
+                del rows[batch.size :]
             logits = batch.step()
 
 

@@ -24,7 +24,7 @@ class Limits:
             return cls(
                 16384, rows or 1024, memory or int(0.7 * (torch.cuda.mem_get_info(device)[0] + unused))
             )
-        return cls(1536, rows or 512, memory or 4 * GIB)
+        return cls(2048, rows or 256, memory or 4 * GIB)
 
     @property
     def kept_bytes(self) -> int:

@@ -66,10 +66,6 @@ class _SiteEdits:
         self.scale: Tensor | None = None
         self.others: dict[int, list[Edit]] = defaultdict(list)
 
-    @property
-    def is_affine(self) -> bool:
-        return all(edit.affine(edit.width or 1) is not None for _, edit in self.edits)
-
     def _tabulate(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         shifts, scales = [torch.zeros(width)] * self.count, [torch.ones(width)] * self.count
@@ -161,8 +157,8 @@ class RowHooks:
 
     @property
     def is_static(self) -> bool:
-        """Whether no edit reads a tensor's values on the host, so that a CUDA graph can hold them."""
-        return all(edits.is_affine for edits in self.sites.values())
+        """Whether all edits are now tables on the device, so that a CUDA graph can hold them."""
+        return all(edits.shift is not None and not edits.others for edits in self.sites.values())
 
     def edit(self, location: Location, x: Tensor) -> Tensor:
         """What the hook at `location` makes of the activation `x`."""

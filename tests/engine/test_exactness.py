@@ -12,46 +12,14 @@ from steer_eval.harness.model import SteeredHF
 from steer_eval.sae.source import open_saes
 from steer_eval.steering.steering import Steering
 from tests.models import ARCHITECTURES, LAYERS, WIDTH, tiny_model, tiny_tokenizer
-from tests.reference import plain_greedy, plain_likelihood, random_steering, vector_steering
+from tests.reference import assert_plain, random_requests, random_steering, vector_steering
 from tests.saes import tiny_sae_folder
-
-ENDS = tuple(range(0, 256, 9))
 
 
 @pytest.fixture(scope="module")
 def saes(tmp_path_factory):
     source = open_saes(str(tiny_sae_folder(tmp_path_factory.mktemp("saes"), range(LAYERS), WIDTH)))
     return [source.load(layer) for layer in range(LAYERS)]
-
-
-def random_requests(random):
-    """Contexts that share prefixes or repeat, up to four times as long as Gemma 2's window here."""
-
-    def tokens(low, high):
-        return tuple(random.randrange(1, 40) for _ in range(random.randint(low, high)))
-
-    stems = [tokens(1, 24) for _ in range(2)]
-    contexts = [random.choice(stems)[: random.randint(1, 24)] + tokens(0, 8) for _ in range(5)]
-    decoding = Decoding(max_new_tokens=10, eos=ENDS)
-    requests = [Likelihood(c, tokens(1, 4), random.random() < 0.15) for c in contexts for _ in range(2)]
-    requests += [Generation(context, decoding) for context in (*contexts[:3], contexts[0])]
-    random.shuffle(requests)
-    return requests
-
-
-def assert_plain(model, steerings, requests, answers):
-    for steering, row in zip(steerings, answers, strict=True):
-        for request, answer in zip(requests, row, strict=True):
-            if isinstance(request, Generation):
-                decoding = request.decoding
-                assert answer == plain_greedy(
-                    model, steering, request.context, decoding.max_new_tokens, decoding.eos
-                )
-            else:
-                value, greedy = plain_likelihood(
-                    model, steering, request.context, request.continuation, request.all_generated
-                )
-                assert answer == (pytest.approx(value, abs=1e-3), greedy)
 
 
 def computed(lm, steerings, requests):
@@ -164,15 +132,3 @@ def test_a_peft_adapter_is_in_force():
     assert_plain(model, steerings, requests, engine.run(steerings, requests))
     with model.disable_adapter():
         assert_plain(model, steerings, requests, engine.run(steerings, requests))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3", "gpt2"])
-def test_cuda_graphs_give_the_cpu_answers(architecture):
-    model, random = tiny_model(architecture), Random(5)
-    steerings = [vector_steering(1), vector_steering(2, seed=1).with_positions("generated"), None]
-    requests = [request for _ in range(6) for request in random_requests(random)]
-    requests += [Generation((n, 2, 3), Decoding(90, eos=(7, 8))) for n in range(30)]
-    expected = Engine(model).run(steerings, requests)
-    for found, row in zip(Engine(model.cuda()).run(steerings, requests), expected, strict=True):
-        assert found == [pytest.approx(answer, abs=1e-3) for answer in row]
