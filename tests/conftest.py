@@ -30,3 +30,19 @@ def real_data(monkeypatch):
         pytest.skip("no folder of real benchmark data beside the checkout")
     monkeypatch.setenv("STEER_EVAL_DATA", str(DATA))
     return DATA
+
+
+@pytest.fixture(scope="session")
+def user_tasks(tmp_path_factory):
+    """A task manager that knows the tasks of `tests.user_tasks` and no others."""
+    from lm_eval.tasks import TaskManager
+
+    from tests.user_tasks import write_tasks
+
+    return TaskManager(include_path=write_tasks(tmp_path_factory.mktemp("tasks")), include_defaults=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_environment_report(monkeypatch):
+    """lm-eval spends a second or two on listing packages for each result."""
+    monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", lambda: "not collected in tests")
