@@ -22,7 +22,7 @@ _FONTS = (
     *("DejaVu Sans", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari"),
     *("Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS"),
 )
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 9,
@@ -67,7 +67,7 @@ def render(plot: Plot, name: str) -> Drawn:
         # The SVG holds text, which the reader's browser draws with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         matplotlib.rcdefaults()
-        matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": name, "font.family": _families()})  # type: ignore[arg-type]
+        matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": name, "font.family": _families()})
         figure = Figure(layout="constrained")
         plot.draw(figure)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
@@ -89,7 +89,7 @@ def _families() -> list[str]:
 
 def panels(figure: Figure, rows: int, columns: int, height: float = 2.6, **shared: Any) -> list[list[Axes]]:
     figure.set_size_inches(NARROW if columns == 1 else WIDE, rows * height + 0.5)
-    return figure.subplots(rows, columns, squeeze=False, **shared).tolist()  # type: ignore[no-any-return]
+    return figure.subplots(rows, columns, squeeze=False, **shared).tolist()
 
 
 def styles(names: Iterable[Any]) -> dict[Any, dict[str, Any]]:

@@ -16,8 +16,10 @@ from steer_eval.study.provenance import conditions_hash
 
 _STEERING_ARGS = ("feature", "sae", "sae_id", "steering", "strength", "action", "positions", "steer_path")
 # The other arguments make another model, or another way to prompt it.
-_SAME_MODEL = ("pretrained", "model", "dtype", "device", "batch_size", "max_batch_size", "memory_gb")
-_SAME_MODEL += ("trust_remote_code", "parallelize", "cache_dir", *_STEERING_ARGS)
+_SAME_MODEL = (
+    *("pretrained", "model", "dtype", "device", "batch_size", "max_batch_size", "memory_gb"),
+    *("trust_remote_code", "parallelize", "cache_dir", *_STEERING_ARGS),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Run:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return self.result["config"]  # type: ignore[no-any-return]
+        return self.result["config"]
 
     @cached_property
     def model_args(self) -> dict[str, Any]:
@@ -53,7 +55,7 @@ class Run:
         """lm-eval's own `steered` model records only its file."""
         if path := self.model_args.get("steer_path"):
             return {"name": str(path), "file": str(path)}
-        return without_secrets(self.config.get("steering"))  # type: ignore[no-any-return]
+        return without_secrets(self.config.get("steering"))
 
     @property
     def is_chat(self) -> bool:

@@ -23,7 +23,9 @@ _HOLLOW = " A hollow point left the race early, and rests on fewer examples."
 
 
 def selection_plots(source: Source) -> Iterator[Plot]:
-    languages = styles(each.language for each in (*source.feature_scores, *source.candidates))
+    languages = styles(
+        [each.language for each in source.feature_scores] + [each.language for each in source.candidates]
+    )
     if source.feature_scores:
         yield Plot(
             "Feature score by layer",

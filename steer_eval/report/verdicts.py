@@ -38,7 +38,7 @@ class Verdict:
 
 
 def verdicts(sources: Sequence[Source]) -> list[Verdict]:
-    found = []
+    found: list[Verdict] = []
     for source in sources:
         # A plain run's baseline may lie in another folder.
         peers = [source] if source.is_study else [each for each in sources if not each.is_study]
@@ -85,7 +85,7 @@ def overview(found: Sequence[Verdict]) -> str:
         each.prompting[0].direction for each in judged if each.prompting and not each.row.too_small
     ]:
         words = {"better": "better", "worse": "worse", "unclear": "not clearly different"}
-        counts = [f"{word} in {prompted.count(way)}" for way, word in words.items() if way in prompted]  # type: ignore[arg-type]
+        counts = [f"{word} in {prompted.count(way)}" for way, word in words.items() if way in prompted]
         sentences.append(f"Against prompting it was {', '.join(counts)}.")
     measured = [verdict.row.side_effects for verdict in judged if verdict.row.side_effects]
     if harmed := sum(any(map(_is_harm, effects)) for effects in measured):

@@ -140,12 +140,13 @@ def test_exports_hold_what_is_shown(page):
 
 
 def test_a_command_copied_from_a_real_studys_page_gives_its_row(browser, tiny_folder, tmp_path):
+    sampled = {"max_gen_toks": 32, "do_sample": True, "temperature": 2.0}
     config = {
         **{"model": tiny_folder("llama"), "dtype": "float32", "device": "cpu", "corpus": "sample"},
         "language": {
             "targets": ["de"],
             "find": {"all": {"methods": ["mean_diff"], "sentences": 4, "layers": [1]}},
-            "translate": {"select_limit": 2, "test_limit": 4, "gen_kwargs": {"max_gen_toks": 48}},
+            "translate": {"select_limit": 2, "test_limit": 4, "gen_kwargs": sampled},
         },
     }
     (tmp_path / "study.yaml").write_text(json.dumps(config))
