@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -13,8 +14,9 @@ from steer_eval.errors import SteerEvalError
 from steer_eval.study.config import config_from, read_config
 from steer_eval.study.record import Study
 from steer_eval.study.runner import check_study, run_study
+from tests.models import EOS, tiny_model, tiny_tokenizer
 from tests.saes import tiny_sae_folder
-from tests.servers import failure
+from tests.servers import failure, transformers_serve
 from tests.tuning import write_tasks
 
 CONFIGS = Path(__file__).parents[2] / "run_configs"
@@ -164,6 +166,36 @@ def test_the_papers_configs_run_on_a_tiny_llama(config, tiny_folder, saes, serve
     asked = [r.body for r in server.asked if r.body["model"] != "selector" and len(r.body["messages"]) == 2]
     assert {(body["temperature"], body["top_p"]) for body in asked} == {(0.6, 0.9)}
     assert all("Briefly think" in body["messages"][0]["content"] for body in asked)
+
+
+def parrot(folder):
+    """A Llama wired to reply `- B`: a list of one concept, a letter and an answer, all in one."""
+    model, tokenizer = tiny_model("llama", tie_word_embeddings=False), tiny_tokenizer()
+    tokens = [*tokenizer.encode("]- B", add_special_tokens=False), EOS]
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight.fill_("norm" in name)
+    for place, (token, following) in enumerate(itertools.pairwise(tokens)):
+        model.model.embed_tokens.weight[token, place] = 1
+        model.lm_head.weight[following, place] = 20
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_generative_protocol_against_a_real_server(tiny_folder, saes, isolated_chat, real_data, tmp_path):
+    served = parrot(tmp_path / "parrot")
+    roles = [f"tuning.{role}={served}" for role in ("selector", "reference", "metadata.formatter")]
+    with transformers_serve(served, tmp_path / "log.txt") as url:
+        config = small(
+            PAPER[2], tiny_folder, saes, url, *roles, "tuning.selector_concepts=1", "tuning.trials=1"
+        )
+        study = run_study(config, tmp_path / "study")
+    assert [feature.concept for feature in study.tunings[0].best] == ["B", "B"]
+    for row in rows(study):
+        assert row.metrics["formatter_missing_rate,none"].value == 0
+        assert row.answer_shares == {"negative": 0, "positive": 1}
+    (reference,) = rows(study, method="reference")
+    assert {sample["resps"][0][0] for sample in samples(tmp_path / "study", reference)} == {"- B"}
 
 
 def test_no_trial_sees_the_selectors_examples(tiny_folder, saes, server, real_data, tmp_path, monkeypatch):

@@ -63,10 +63,9 @@ class SearchOptions(Options):
             raise ValueError("write a file's path, or a URL such as postgresql://USER:PASSWORD@HOST/DATABASE")
         if is_url(storage) and not re.match(rf"({'|'.join(DATABASES)})(\+\w+)?://", storage):
             raise ValueError(f"the URL must begin with {' or '.join(f'{kind}://' for kind in DATABASES)}")
-        if storage.startswith("postgresql") and "@" in re.sub(
-            r"^[^?@]*@|^[^/]*//[^:/]*:[^@=]*@", "", storage
-        ):
-            raise ValueError("write an @ in the password as %40")
+        # The rest of the password would be taken for the host's name, and sent to a name server.
+        if storage.startswith("postgresql") and storage.count("@") > 1:
+            raise ValueError("write an @ in the user's name or the password as %40")
         return storage
 
     @field_serializer("storage")

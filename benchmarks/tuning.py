@@ -1,0 +1,150 @@
+"""Time tuning beside Optuna looping over lm-eval's `steered` model, and compare held-out accuracy.
+
+STEER_EVAL_DATA=data python -m benchmarks.tuning [--seeds 1 2 3] [--sae FOLDER]
+"""
+
+import argparse
+import logging
+import os
+import random
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+os.environ["TQDM_DISABLE"] = "1"
+
+import optuna
+import torch
+
+from benchmarks.baseline import Baseline, load_task, timed
+from steer_eval import SteeredHF, Steering
+from steer_eval.discover.corpus import read_corpus
+from steer_eval.discover.labels.contexts import max_activations
+from steer_eval.discover.options import TextOptions, TrainOptions
+from steer_eval.discover.train import train_saes
+from steer_eval.harness.splits import prepare_split
+from steer_eval.sae.loaded import LoadedSae
+from steer_eval.sae.source import open_saes
+from steer_eval.scoring.statistics import interval
+from steer_eval.search.selection import score_candidates
+from steer_eval.search.tuning import tpe
+from steer_eval.search.tuning.options import SearchOptions
+from steer_eval.search.tuning.space import Feature, Space
+from steer_eval.search.tuning.trials import Training, checkpoints
+from steer_eval.search.tuning.tune import tune
+from steer_eval.steering.sites import blocks
+
+TASK = "steer_amazon_en_mc"
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.lm = SteeredHF(options.model, device=options.device, dtype=options.dtype)
+        self.baseline = Baseline(options.model, options.dtype, options.device)
+        self.sae = self._sae()
+        texts = read_corpus(TextOptions(languages=("en",), sentences=200)).texts
+        self.maxima = max_activations(self.lm, self.sae, texts)
+        self.loaded = load_task(TASK, "train")
+        self.test = prepare_split(self.lm, TASK, "test")
+        print(
+            f"after block {self.sae.layer + 1} of {len(blocks(self.lm.model))}; unsteered {self.held_out(None)}"
+        )
+
+    def _sae(self) -> LoadedSae:
+        if self.options.sae:
+            return open_saes(self.options.sae).load()
+        layer = round(0.6 * len(blocks(self.lm.model))) - 1
+        with tempfile.TemporaryDirectory() as folder:
+            settings = TrainOptions(languages=("en",), layers=(layer,), width=512, k=32, steps=600)
+            train_saes(self.lm, settings, Path(folder))
+            return open_saes(folder).load()
+
+    def held_out(self, steering: Steering | None) -> str:
+        self.last = found = interval(score_candidates(self.test, [steering])[0].objective)
+        return f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f})"
+
+    def looped(self, space: Space, search: SearchOptions) -> tuple[Steering, int]:
+        """The best steering, and the examples run. Pruned trials stop early, as ours do."""
+
+        def objective(trial: optuna.Trial) -> float:
+            bound, right, seen = search.bound, 0.0, 0
+            steering = space.steering(
+                {name: trial.suggest_float(name, -bound, bound) for name in space.names}
+            )
+            for size in checkpoints(self.options.examples, search):
+                result = self.baseline.evaluate(
+                    steering, self.loaded, samples={TASK: list(range(seen, size))}
+                )
+                right += result["results"][TASK]["acc,none"] * (size - seen)
+                trial.report(right / size, size)
+                hopeless = not seen and right / size < search.stop_below
+                if (seen := size) < self.options.examples and (hopeless or trial.should_prune()):
+                    raise optuna.TrialPruned
+            return right / seen
+
+        study = optuna.create_study(
+            direction="maximize", sampler=tpe.sampler(search.seed), pruner=tpe.pruner(search)
+        )
+        study.optimize(objective, search.trials)
+        return space.steering(study.best_params), sum(trial.last_step for trial in study.trials)
+
+    def ours(self, space: Space, search: SearchOptions) -> tuple[Steering, int]:
+        """From cold, as a study runs it: with the task's loading, the answer store and the journal."""
+        self.lm.engine.cache.shrink(0)
+        with tempfile.TemporaryDirectory() as folder:
+            prepared = prepare_split(
+                self.lm, TASK, "train", self.options.examples, cache=Path(folder, "model")
+            )
+            tuned = tune(Training(prepared, range(len(prepared))), space, search, Path(folder))
+        return tuned.steering(tuned.best(1)[0]), sum(trial.last_step for trial in tuned.trials)
+
+    def compare(self, seed: int) -> None:
+        indices = random.Random(seed).sample(self.maxima.nonzero().flatten().tolist(), 20)
+        space = Space.of(
+            [Feature(self.sae.layer, i, self.maxima[i].item()) for i in indices], lambda _: self.sae
+        )
+        search = SearchOptions(optimiser="tpe", trials=self.options.trials, seed=seed)
+        size = self.baseline.choose_batch_size(
+            partial(self.baseline.evaluate, space.unit, self.loaded, limit=100), self.options.batch_sizes
+        )
+        slow, (steering, examples) = timed(partial(self.looped, space, search))
+        print(
+            f"seed {seed}, baseline (batch {size}): {slow:.1f} s, {examples} examples, {self.held_out(steering)}"
+        )
+        target = self.last
+        for name, settings in {
+            "TPE": {},
+            "gradient, 1 epoch": {"optimiser": "gradient", "epochs": 1},
+            "gradient, default": {"optimiser": "gradient"},
+        }.items():
+            fast, (steering, examples) = timed(partial(self.ours, space, search.model_copy(update=settings)))
+            score = self.held_out(steering)
+            verdict = "" if self.last.value >= target.low else "; BELOW the baseline's interval"
+            print(
+                f"seed {seed}, {name}: {fast:.1f} s, {slow / fast:.1f} times, {examples} examples, {score}{verdict}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--sae", help="a folder with one SAE; default: train one at 60%% of the depth")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--examples", type=int, default=200)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 64])
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"{options.model}, {options.dtype}, {options.device}, {torch.get_num_threads()} threads")
+    bench = Bench(options)
+    for seed in options.seeds:
+        bench.compare(seed)
+
+
+if __name__ == "__main__":
+    main()
