@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,10 @@ from matplotlib.text import Text
 # Okabe and Ito's palette for colour-blind readers, less its yellow. Markers repeat what the colours say.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<P>Xp*h"
+_METHOD_PLACES = {
+    **{"sae": 0, "mean_diff": 1, "neurons": 2, "random": 3, "prompt": 4, "sae+prompt": 5},
+    **{"semantic": 0, "prior": 4, "zero": 5, "reference": 6},
+}
 GREY = "#707070"
 _FONTS = (
     *("DejaVu Sans", "Noto Sans CJK JP", "Noto Sans Arabic", "Noto Sans Devanagari"),
@@ -94,10 +99,19 @@ def panels(figure: Figure, rows: int, columns: int, height: float = 2.6, **share
 
 def styles(names: Iterable[Any]) -> dict[Any, dict[str, Any]]:
     """A colour and a marker for each name."""
-    return {
-        name: {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
-        for place, name in enumerate(dict.fromkeys(names))
-    }
+    return {name: _style(place) for place, name in enumerate(dict.fromkeys(names))}
+
+
+def method_styles(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A method looks the same in every figure and every report."""
+    others = itertools.count(len(_COLOURS))
+    places = {name: _METHOD_PLACES.get(name) for name in methods if name != "none"}
+    found = {name: _style(next(others) if place is None else place) for name, place in places.items()}
+    return {"none": {"color": GREY, "marker": "X"}} | found
+
+
+def _style(place: int) -> dict[str, Any]:
+    return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
 
 
 def ordered_styles(values: Sequence[float]) -> dict[float, dict[str, Any]]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from steer_eval.report import wording
-from steer_eval.report.drawing import GREY, NARROW, WIDE, Plot, legend, panels, styles
+from steer_eval.report.drawing import GREY, NARROW, WIDE, Plot, legend, method_styles, panels, styles
 from steer_eval.report.entries import Source, grouped, is_control, score
 from steer_eval.study.record import Interval, Row, Tuning
 
@@ -21,9 +21,7 @@ _MOST_WEIGHTS = 30
 def result_plots(source: Source) -> Iterator[Plot]:
     """Only for a study, whose rows of one experiment share their examples."""
     rows = [row for row in source.rows if source.is_study and score(row).value is not None]
-    looks = styles(row.method for row in rows if row.method != "none") | {
-        "none": {"color": GREY, "marker": "X"}
-    }
+    looks = method_styles(row.method for row in rows)
     tuned = {row.experiment for row in rows if row.tuned_on}
     tested = [row for row in rows if row.split == "test" and not row.in_sample]
 
@@ -106,7 +104,7 @@ def _side_by_side(
     handles = {}
     for axes, key in zip(axes_row, keys, strict=True):
         for place, same in enumerate(categories.values()):
-            same.sort(key=lambda row: (row.method != "none", methods.index(row.method), row.rank or 0))
+            same.sort(key=lambda row: (methods.index(row.method), row.rank or 0))
             for slot, row in enumerate(same):
                 found, look = score(row, key), looks[row.method]
                 x = place + 0.7 * ((slot + 0.5) / len(same) - 0.5)

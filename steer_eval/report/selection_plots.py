@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from steer_eval.report import wording
-from steer_eval.report.drawing import Plot, legend, ordered_styles, panels, styles
+from steer_eval.report.drawing import Plot, legend, method_styles, ordered_styles, panels, styles
 from steer_eval.report.entries import Source, grouped
 from steer_eval.study.record import Candidate, FeatureScore
 
@@ -33,7 +33,7 @@ def selection_plots(source: Source) -> Iterator[Plot]:
             partial(_feature_scores, source.feature_scores, languages),
         )
     scored = [each for each in source.candidates if each.failure is None and each.metrics]
-    methods = styles(each.method for each in scored)
+    methods = method_styles(each.method for each in scored)
     for family, found in grouped(scored, lambda c: wording.task_family(c.experiment, c.language)).items():
         race = _Race(found)
         caveat = _OPTIMISTIC + _HOLLOW * (not all(map(race.finished, found)))
@@ -151,6 +151,8 @@ class _Race:
         axes.plot(list(best), values, color=style["color"])
         if "acc" in key:
             axes.set_ylim(-0.04, 1.04)
+        elif key.startswith("bleu"):
+            axes.update_datalim([(place, 0) for place in best])
         if axis == "layer":
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         return self._points(axes, list(zip(best, values, best.values(), strict=True)), style)

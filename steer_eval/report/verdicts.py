@@ -13,6 +13,7 @@ Direction = Literal["better", "worse", "unclear"]
 _LOPSIDED = 0.8
 _MANY_LOOPS = 0.1
 _RUNS_SHOWN = 5
+_RIVALS_SHOWN = 8
 _UNCHECKED = "A gain, but no control checks it"
 
 
@@ -123,7 +124,11 @@ def _of_experiment(source: Source, rows: Sequence[Row], by_id: dict[str, Row]) -
         unsteered, prompting, controls = _by_kind(gains(row, by_id))
         peers = [peer for peer in rows if peer.split == row.split]
         headline, tone = _headline(row, unsteered, prompting, controls)
-        remarks = (*_remarks(row, peers), *_quality(row, [gain.against for gain in prompting]))
+        remarks = (
+            *_remarks(row, peers),
+            *_quality(row, [gain.against for gain in prompting]),
+            *_rivals(row, peers),
+        )
         yield Verdict(source, row, headline, tone, unsteered, prompting, controls, remarks)
 
 
@@ -181,7 +186,7 @@ def _headline(
         return "A gain, but not clearly above a control", "unclear"
     if any(gain.direction == "worse" for gain in prompting):
         return "Worked, but prompting does better", "good"
-    return "Worked", "good"
+    return "Worked, with side effects" if any(map(_is_harm, row.side_effects)) else "Worked", "good"
 
 
 def _remarks(row: Row, peers: Sequence[Row]) -> Iterator[str]:
@@ -202,6 +207,19 @@ def _remarks(row: Row, peers: Sequence[Row]) -> Iterator[str]:
             yield f"{wording.role(peer)} failed: {peer.failure}"
         elif peer.method == "reference":
             yield f"For scale, {peer.name} scores {wording.figure(score(peer).value, peer.primary_metric)}."
+
+
+def _rivals(row: Row, peers: Sequence[Row]) -> Iterator[str]:
+    """The other methods' choices, and the controls that the winner was not compared with."""
+    shown = {row.id, *(each.against for each in row.comparisons)}
+    others = [
+        f"{wording.role(peer)} {wording.figure(score(peer).value, peer.primary_metric)}"
+        for peer in peers
+        if is_steered(peer) and peer.id not in shown and not (peer.tuned_on or peer.in_sample)
+        if peer.metrics and peer.method not in ("zero", "reference")
+    ]
+    if 0 < len(others) <= _RIVALS_SHOWN:
+        yield f"Other scores: {'; '.join(others)}."
 
 
 def _quality(row: Row, prompted: Sequence[Row]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Methods, metrics, tasks and numbers as the page, the figures and the tables name them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from steer_eval.report.entries import is_control
 from steer_eval.study.record import Interval, Row
@@ -61,7 +61,7 @@ def method_name(method: str) -> str:
 
 def role(row: Row) -> str:
     """The row's method, with what tells it from others of that method."""
-    checks = f", matched to {method_name(row.checks)}" if row.checks not in (None, "none") else ""
+    checks = f" (matched to {method_name(row.checks)})" if row.checks not in (None, "none") else ""
     return method_name(row.method) + checks + (f" #{row.rank}" if row.rank else "")
 
 
@@ -84,6 +84,19 @@ def task_family(task: str, language: str | None) -> str:
 
 def task_name(task: str, language: str | None) -> str:
     return ", ".join(filter(None, [task_family(task, language), language_name(language)]))
+
+
+def block_title(row: Row, blocks: Sequence[Row]) -> str:
+    """What sets this row's block apart, given one row of each block in its table."""
+    parts = []
+    if len({each.task for each in blocks}) > 1:
+        named = "named" if row.task.endswith("_prompted") else "not named"
+        parts.append(f"language {named} in the prompt ({row.task})")
+    if len({each.data_source for each in blocks}) > 1:
+        parts.append(row.data_source or "data not recorded")
+    if sum((each.task, each.data_source) == (row.task, row.data_source) for each in blocks) > 1:
+        parts.append(f"{counted(row.n, 'example')}, conditions {row.conditions[:8]}")
+    return f"Ranked on their own: {'; '.join(parts)}"
 
 
 def split_order(split: str) -> int:

@@ -63,7 +63,9 @@ def test_the_verdict_is_on_the_test_split():
 )
 def test_a_side_effect_is_read_in_its_own_direction(change, sentence):
     effect = SideEffect(**change, task="t", metric="bits_per_byte,none", unsteered=1, higher_is_better=False)
-    assert sentence in overview(of_winner(BEATS, side_effects=[effect]))
+    found = of_winner(BEATS, side_effects=[effect])
+    assert sentence in overview(found)
+    assert found[0].headline == ("Worked, with side effects" if "harmed" in sentence else "Worked")
 
 
 def test_a_lopsided_baseline_is_pointed_out():
