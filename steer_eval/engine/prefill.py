@@ -17,7 +17,7 @@ from steer_eval.steering.hooks import RowHooks
 from steer_eval.steering.steering import Steering
 
 RecordKeys = Callable[[Sequence[int], int, Tensor, Tensor], None]
-"""Receives steerings' indices, a layer, and its keys and values [those steerings or 1, tokens, heads, width]."""
+"""Receives steerings' indices, a layer, and its keys and values [steerings or 1, tokens, heads, width]."""
 
 
 class Prefill:

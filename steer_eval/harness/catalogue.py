@@ -1,4 +1,4 @@
-"""Find lm-eval tasks by name. Indexing all of lm-eval's takes seconds, so it is done once, and only if needed."""
+"""Find tasks by name. Indexing all of lm-eval's takes seconds, so it is done once, and only if needed."""
 
 import copy
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Kind
 
 from steer_eval.errors import SteerEvalError, did_you_mean
 from steer_eval.harness.registration import TASKS_FOLDER, register
@@ -27,27 +28,27 @@ def manager_for(
 ) -> TaskManager:
     """A manager that knows `tasks` and passes them `metadata`, on top of any that `base` has."""
     names = [task for task in tasks if isinstance(task, str) and not Path(task).is_file()]
-    # The members of a group in the user's own file may be anywhere.
-    complete = not any(_may_be_group(task) for task in tasks if task not in names)
-
-    def indexed(include_defaults: bool) -> TaskManager:
-        manager = copy.copy(_index(include_defaults))
-        if include_path is not None:
-            if not Path(include_path).is_dir():
-                raise SteerEvalError(f"include_path {include_path} is not a folder")
-            added = TaskManager(include_path=include_path, include_defaults=False)
-            manager._index = {**manager.task_index, **added.task_index}
-        return manager
-
-    manager = copy.copy(base) if base else indexed(include_defaults=False)
-    if not base and (include_path or not complete or not set(names) <= manager.task_index.keys()):
-        manager = indexed(include_defaults=True)
+    manager = copy.copy(base or _index(include_defaults=False))
+    if base is None:
+        added = {} if include_path is None else _entries(include_path)
+        # The members of a user's group may be anywhere.
+        grouped = any(added[name].kind is Kind.GROUP for name in names if name in added)
+        grouped |= any(_may_be_group(task) for task in tasks if task not in names)
+        if grouped or not set(names) <= manager.task_index.keys() | added.keys():
+            manager = copy.copy(_index(include_defaults=True))
+        manager._index = {**manager.task_index, **added}
     for name in names:
         if name not in manager.task_index:
             raise SteerEvalError(f"there is no task {name!r}{did_you_mean(name, manager.task_index)}")
     manager.metadata = {**(manager.metadata or {}), **(metadata or {})}
     manager._factory = TaskFactory(meta=manager.metadata)
     return manager
+
+
+def _entries(folder: str | Path) -> dict[str, Any]:
+    if not Path(folder).is_dir():
+        raise SteerEvalError(f"include_path {folder} is not a folder")
+    return TaskManager(include_path=folder, include_defaults=False).task_index
 
 
 def _may_be_group(task: Any) -> bool:

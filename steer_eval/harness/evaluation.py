@@ -69,6 +69,8 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
     tasks = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
     given = _DEFAULTS | arguments
     given["samples"] = _sorted_samples(given["samples"])
+    if isinstance(given["gen_kwargs"], str):
+        given["gen_kwargs"] = simple_parse_args_string(given["gen_kwargs"])
     if given["limit"] is not None and not given["limit"] > 0:
         raise SteerEvalError(f"limit must be above 0, not {given['limit']}")
 

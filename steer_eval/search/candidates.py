@@ -15,7 +15,7 @@ _IN_FOLDERS = (".safetensors", ".yaml", ".yml", ".csv", ".pt")
 
 
 def gather_candidates(options: CandidateOptions, language: str | None = None) -> list[Steering]:
-    """Distinct steerings. Of a folder's files, those found for another language than `language` are left out."""
+    """Distinct steerings. A folder's files for another language than `language` are left out."""
     if (options.sae or options.sae_id) and not options.feature:
         raise SteerEvalError(
             "--sae would have no effect without --feature; steering files name their own SAE"

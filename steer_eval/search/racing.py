@@ -1,19 +1,15 @@
 """Which candidates are still worth running after some of the examples."""
 
-import bisect
-
 import numpy as np
 
 _FIRST_ROUND = 4
-_SIMULATIONS = 2000
-_TOLERANCE = 0.05
-"""What one round's dropping may be expected to cost, in standard errors of a score on all examples."""
+_MOST_ROUNDS = 5
 
 
 def round_sizes(total: int) -> list[int]:
     """How many examples have been seen after each round: twice as many each time, ending with all."""
     sizes = [total]
-    while (half := -(-sizes[0] // 2)) >= _FIRST_ROUND and len(sizes) < 6:
+    while (half := -(-sizes[0] // 2)) >= _FIRST_ROUND and len(sizes) < _MOST_ROUNDS:
         sizes.insert(0, half)
     return sizes
 
@@ -21,43 +17,26 @@ def round_sizes(total: int) -> list[int]:
 def survivors(scores: np.ndarray, total: int, keep: int = 1) -> list[int]:
     """The rows of `scores` [candidates, examples so far] that could still matter after `total` examples.
 
-    Simulates the rest of the race, and keeps the fewest leaders among which the best `keep` are expected
-    to be nearly as good as the best `keep` of all. Equal scores stay or go together.
+    A candidate goes when it trails the `keep`-th best by more than its own standard error. That leader's
+    score is first shrunk towards the field's (empirical Bayes), since the best of many was partly lucky.
     """
     count, seen = scores.shape
-    means, noise = scores.mean(axis=1), _noise(scores)
-    if count <= keep or noise == 0:
+    means, varying = scores.mean(axis=1), np.ptp(scores, axis=1) > 0
+    if count <= keep or np.ptp(means) == 0:
         return list(range(count))
-
-    # Normal-normal shrinkage: a lucky start counts for less where the candidates hardly differ.
-    spread = max(means.var(ddof=1) - noise / seen, noise / seen)
-    trust = spread / (spread + noise / seen)
-    left = total - seen
-    expected = means.mean() + trust * (means - means.mean())
-    deviation = np.sqrt(trust * noise / seen + noise / left)
-    rest = np.random.default_rng(0).normal(expected, deviation, (_SIMULATIONS, count))
-    finals = (seen * means + left * rest) / total
-
-    order = np.argsort(-means, kind="stable")
-
-    def best_among(leaders: int) -> float:
-        return float(np.partition(finals[:, order[:leaders]], -keep)[:, -keep:].mean())
-
-    enough = best_among(count) - _TOLERANCE * np.sqrt(noise / total)
-    leaders = bisect.bisect_left(range(count), enough, lo=keep, key=best_among)
-    return np.flatnonzero(means >= means[order[leaders - 1]]).tolist()
+    variance = (_noise(scores[varying]) if varying.any() else scores.var()) / seen
+    trust = max(0.0, 1 - variance * varying.mean() / means.var(ddof=1))
+    leader = np.sort(means)[-keep]
+    bar = min(leader, means.mean() + trust * (leader - means.mean()))
+    return np.flatnonzero(means + np.sqrt(variance * (1 - seen / total)) >= bar).tolist()
 
 
 def _noise(scores: np.ndarray) -> float:
     """The variance of one score around its candidate's mean, less what the examples' difficulty explains."""
-    varying = scores[np.ptp(scores, axis=1) > 0]
-    if not len(varying):
-        return float(scores.var())
-    alone = float(varying.var(axis=1, ddof=1).mean())
-    if len(varying) < 4:
+    count, seen = scores.shape
+    alone = float(scores.var(axis=1, ddof=1).mean())
+    if count < 4:
         return alone
-    shared = (
-        float((varying - varying.mean(axis=0)).var(axis=1, ddof=1).mean()) * len(varying) / (len(varying) - 1)
-    )
+    left = float((scores - scores.mean(axis=0)).var(axis=1, ddof=1).mean()) * count / (count - 1)
     # A few examples on which all agree do not show that they always will.
-    return min(alone, max(shared, alone / scores.shape[1]))
+    return min(alone, max(left, alone / seen))

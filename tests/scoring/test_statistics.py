@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import sacrebleu
+from scipy import stats
+
+from steer_eval.scoring import translation
+from steer_eval.scoring.statistics import Scores, holm, interval, paired, weighted_sum
+
+
+def scores(values, aggregate=None):
+    return Scores(tuple(np.asarray(values).tolist()), aggregate)
+
+
+@pytest.mark.parametrize("right", [0, 3, 50])
+def test_a_rate_gets_wilsons_interval(right):
+    found = interval(scores([1.0] * right + [0.0] * (50 - right)))
+    assert (found.low, found.high) == pytest.approx(
+        stats.binomtest(right, 50).proportion_ci(method="wilson"), abs=1e-6
+    )
+
+
+def test_rates_are_compared_by_mcnemars_exact_test():
+    found = paired(scores([1] * 9 + [0] + [1] * 10), scores([0] * 9 + [1] + [1] * 10))
+    assert (found.value, found.p) == pytest.approx((0.4, 22 / 1024))
+    assert 0 < found.low < 0.4 < found.high < 1
+
+
+def test_equal_rates_still_leave_room_for_a_difference():
+    found = paired(scores([0] * 10), scores([0] * 10))
+    assert found.low < 0 < found.high
+    assert found.p == 1
+
+
+def test_means_agree_with_the_paired_t_test():
+    a = np.random.default_rng(0).normal(size=80)
+    b = a + np.random.default_rng(1).normal(0.3, 1, size=80)
+    found, expected = paired(scores(a), scores(b)), stats.ttest_rel(a, b)
+    assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+    assert found.p == pytest.approx(expected.pvalue, rel=0.4)
+
+
+def test_a_sum_with_a_corpus_metric_equals_sacrebleu():
+    references = ["the cat sat on the mat", "a dog ran in the park today", "we like to read old books"]
+    outputs = ["the cat sat on a mat", "a dog ran in the park", "they read"]
+    bleu = Scores(tuple(map(translation.bleu_statistics, outputs, references, ["13a"] * 3)), translation.bleu)
+    total = weighted_sum([(100, scores([1, 0, 0])), (1, bleu)])
+    assert total.value == pytest.approx(100 / 3 + sacrebleu.corpus_bleu(outputs, [references]).score)
+    assert total.contributions().mean() == pytest.approx(total.value)
+
+
+@pytest.mark.parametrize("aggregate", [None, np.median])
+def test_with_no_difference_few_comparisons_are_significant(aggregate):
+    random = np.random.default_rng(0)
+    found = [paired(*(scores(random.exponential(size=15), aggregate) for _ in "ab")) for _ in range(60)]
+    assert sum(each.p < 0.05 for each in found) <= 6
+    assert sum(not each.low <= 0 <= each.high for each in found) <= 6
+
+
+def test_holm_on_a_worked_example():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
