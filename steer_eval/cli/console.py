@@ -46,11 +46,11 @@ def progress_bars(quiet_for: float = 0) -> Iterator[OnProgress]:
             loud = (task.elapsed or 0) >= quiet_for
             if done >= total:
                 if loud:
-                    err.print(f"{step}: done in {task.elapsed or 0:.0f} s")
+                    err.print(f"{step}: done in {task.elapsed or 0:.0f} s", soft_wrap=True)
                 bars.remove_task(running.pop(step))
             elif loud and not err.is_terminal and tenths.get(step) != (tenth := 10 * done // total):
                 tenths[step] = tenth
                 left = f", about {(task.elapsed or 0) * (total - done) / done:.0f} s left" if done else ""
-                err.print(f"{step}: {done}/{total}{left}")
+                err.print(f"{step}: {done}/{total}{left}", soft_wrap=True)
 
         yield show
