@@ -29,7 +29,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         annotation = list[str] | None
         if isinstance(default, tuple | list):
             default = [str(value) for value in default]
-    elif dict in map(typing.get_origin, typing.get_args(annotation)):
+    elif any(typing.get_origin(choice) is dict for choice in typing.get_args(annotation)):
         annotation = str
     option = typer.Option(help=" ".join(text.split()))
     return inspect.Parameter(

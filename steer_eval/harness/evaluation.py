@@ -86,7 +86,8 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
         raise _RequestsBuilt
 
     builder = copy.copy(lm)
-    vars(builder).update(loglikelihood=stop, loglikelihood_rolling=stop, generate_until=stop)
+    for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
+        setattr(builder, kind, stop)
     with suppress(_RequestsBuilt):
         simple_evaluate(model=builder, tasks=tasks, **given | {"task_manager": manager, "use_cache": None})
     return Prepared(lm, loaded, given, torch.initial_seed())

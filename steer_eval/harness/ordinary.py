@@ -13,7 +13,7 @@ from torch import Tensor
 
 from steer_eval.engine.limits import Limits
 from steer_eval.engine.packing import padded
-from steer_eval.engine.requests import Answer, Generation, Likelihood, Request
+from steer_eval.engine.requests import Answer, Decoding, Generation, Likelihood, Request
 from steer_eval.engine.sampling import NOT_FINITE, Sampler
 from steer_eval.engine.stopping import Stopper
 from steer_eval.steering.hooks import applied
@@ -27,7 +27,7 @@ def answer_in_batches(
 ) -> Iterator[list[tuple[int, Answer]]]:
     """Yield each batch's answers with their requests' keys."""
     by_position = steering is not None and steering.positions != "all"
-    alike = defaultdict(list)
+    alike: dict[tuple[Decoding | None, int | None], list[int]] = defaultdict(list)
     for index, request in sorted(requests.items(), key=lambda pair: -len(pair[1].input.tokens)):
         if isinstance(request, Generation):
             # transformers draws for a whole batch at once, so a mode that it samples goes row by row.

@@ -2,10 +2,14 @@
 
 import functools
 import inspect
+import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from steer_eval.errors import SteerEvalError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 TASKS_FOLDER = _PACKAGE / "tasks" if (_PACKAGE / "tasks").is_dir() else _PACKAGE.parent / "tasks"
@@ -59,6 +63,16 @@ def _add_tasks(module: ModuleType) -> None:
         self.include_path = given
 
     module.TaskManager.__init__ = __init__
+    if "lm_eval._cli" in sys.modules:
+        sys.excepthook = functools.partial(_show_error, sys.excepthook)
+
+
+def _show_error(otherwise: Callable[..., object], kind: type, error: BaseException, trace: Any) -> None:
+    """Under the `lm_eval` command, our errors about input are one line, as under `steer-eval`."""
+    if isinstance(error, SteerEvalError):
+        sys.stderr.write(f"error: {error}\n")
+    else:
+        otherwise(kind, error, trace)
 
 
 _STEPS: dict[str, Any] = {

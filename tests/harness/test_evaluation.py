@@ -34,7 +34,10 @@ def test_each_result_is_what_simple_evaluate_gives(lm, user_tasks, arguments):
         assert {key: found["config"][key] for key in expected["config"]} == expected["config"]
         assert responses(found) == pytest.approx(responses(expected), abs=1e-3)
         for task, metrics in expected["results"].items():
-            assert found["results"][task] == pytest.approx(metrics, rel=1e-3)
+            assert found["results"][task] == {
+                key: value if isinstance(value, str) else pytest.approx(value, rel=1e-3)
+                for key, value in metrics.items()
+            }
             for key in ("doc_id", "doc_hash", "prompt_hash", "target"):
                 assert [s[key] for s in found["samples"][task]] == [s[key] for s in expected["samples"][task]]
         assert found["n-samples"] == expected["n-samples"]

@@ -1,6 +1,8 @@
 """`steered_hf` against lm-eval's own `hf` and `steered`."""
 
 import logging
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -181,3 +183,17 @@ def test_a_steering_applied_from_outside_is_refused_as_it_would_go_unrecorded(ru
     lm = SteeredHF(tiny_folder("llama"))
     with vector_steering(1).apply(lm.model), pytest.raises(SteerEvalError, match="would not record"):
         run(lm)
+
+
+def test_the_stock_command_ends_bad_input_with_one_line(tiny_folder):
+    arguments = [
+        "--model_args",
+        f"pretrained={tiny_folder('llama')},strenght=2",
+        "--tasks",
+        "steer_generate_de",
+    ]
+    command = [sys.executable, "-m", "lm_eval", "--model", "steered_hf", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("error: steered_hf has no argument 'strenght'; did you mean 'strength'?\n")
+    assert "Traceback" not in done.stderr
