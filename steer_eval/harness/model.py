@@ -22,13 +22,15 @@ from steer_eval.errors import SteerEvalError, did_you_mean
 from steer_eval.harness import ordinary
 from steer_eval.harness.answering import respond, succeeded
 from steer_eval.harness.calls import calls_for
+from steer_eval.harness.delegation import Workers, on_model
 from steer_eval.harness.identity import model_identity
 from steer_eval.harness.store import AnswerStore
 from steer_eval.options import ModelOptions
 from steer_eval.redaction import without_secrets
 from steer_eval.steering.arguments import STEERING_ARGS, from_model_args
 from steer_eval.steering.edits import finite
-from steer_eval.steering.hooks import check
+from steer_eval.steering.hooks import RowHooks, check
+from steer_eval.steering.sites import blocks
 from steer_eval.steering.steering import Steering
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,9 @@ _ARGUMENTS = (*STEERING_ARGS, "memory_gb", *inspect.signature(HFLM.__init__).par
 
 class SteeredHF(HFLM):
     """Takes the arguments of `hf`, those that choose a steering, and the engine's budget `memory_gb`."""
+
+    workers: Workers | None = None
+    """Processes with the same model, which then do all the computing."""
 
     def __init__(
         self,
@@ -110,7 +115,12 @@ class SteeredHF(HFLM):
             return
         if not isinstance(steering, Steering):
             raise SteerEvalError(f"{steering!r} is not a Steering; read a file with Steering.load")
-        check(self.model, steering)
+        places = RowHooks(self.model, [steering]).sites if self.workers else ()
+        if any(place.module not in blocks(self.model) for place in places):
+            # These take a forward pass to check.
+            on_model(self, lambda lm, _: check(lm.model, steering))
+        else:
+            check(self.model, steering)
         if self.name and (warning := steering.foreign_to(self.name)):
             logger.warning(warning)
 
@@ -122,6 +132,9 @@ class SteeredHF(HFLM):
         keep: bool = True,
     ) -> None:
         """Run each steering on each request: in the engine where that is exact, else in lm-eval's loop."""
+        if self.workers:
+            self.workers.compute(steerings, requests, on_answers)
+            return
         quick = [s for s, steering in enumerate(steerings) if self.engine.can_steer(steering)]
         plain = [
             r
@@ -213,9 +226,11 @@ def _unknown_argument(name: str) -> SteerEvalError:
 
 def load_model(options: ModelOptions) -> SteeredHF:
     """The unsteered model that a command's options name."""
+    return SteeredHF(**model_arguments(options))
+
+
+def model_arguments(options: ModelOptions) -> dict[str, Any]:
     arguments = simple_parse_args_string(options.model_args)
     if steering := [name for name in STEERING_ARGS if name in arguments]:
         raise SteerEvalError(f"model_args: {steering[0]} chooses a steering, which is this command's own job")
-    return SteeredHF(
-        **{"pretrained": options.model, "device": options.device, "dtype": options.dtype, **arguments}
-    )
+    return {"pretrained": options.model, "device": options.device, "dtype": options.dtype, **arguments}
