@@ -21,6 +21,10 @@ HUGE_NORM = 5.0
 """A token is left out at a site where its norm is more than this many times the corpus's median."""
 
 
+def norm_ceiling(norms: list[Tensor]) -> Tensor:
+    return HUGE_NORM * torch.cat(norms).median()
+
+
 @dataclass(frozen=True)
 class _Block:
     """Where one batch's activations at one site lie in the file."""
@@ -51,18 +55,25 @@ class Activations:
             self._file.readinto(x.view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
             yield block.texts, x
 
-    def tokens(self, site: str) -> Iterator[dict[int, Tensor]]:
+    def norms(self, site: str) -> list[Tensor]:
+        """Of each batch's tokens."""
+        return [x.float().norm(dim=-1) for _, x in self._read(site, False)]
+
+    def tokens(self, site: str, ceiling: Tensor | None = None) -> Iterator[dict[int, Tensor]]:
         """Batches of `{text's number: [token, width]}`, without start tokens and tokens of huge norm.
 
         Those are attention sinks, which would swamp any mean. A text with no other token is left out.
+        Where this is only part of a corpus, give the whole one's `norm_ceiling`.
         """
-        for batch in self.placed_tokens(site):
+        for batch in self.placed_tokens(site, ceiling):
             yield {text: rows for text, (_, rows) in batch.items()}
 
-    def placed_tokens(self, site: str) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
+    def placed_tokens(
+        self, site: str, ceiling: Tensor | None = None
+    ) -> Iterator[dict[int, tuple[Tensor, Tensor]]]:
         """`tokens`, each text's preceded by their positions, counted from 0 after the start token."""
-        norms = [x.float().norm(dim=-1) for _, x in self._read(site, False)]
-        ceiling = HUGE_NORM * torch.cat(norms).median()
+        norms = self.norms(site)
+        ceiling = norm_ceiling(norms) if ceiling is None else ceiling
         for (texts, x), norm in zip(self._read(site, False), norms, strict=True):
             sizes = [self._lengths[text] - 1 for text in texts]
             parts = zip(texts, x.split(sizes), (norm <= ceiling).split(sizes), strict=True)
@@ -70,6 +81,9 @@ class Activations:
                 text: (kept.nonzero()[:, 0], rows[kept]) for text, rows, kept in parts if kept.any()
             }:
                 yield batch
+
+    def has_means(self, site: str) -> bool:
+        return bool(self._blocks[site, True])
 
     def means(self, site: str) -> tuple[list[int], Tensor]:
         """The texts' numbers, and `[text, width]`: each one's mean over all its tokens, the first too."""
@@ -123,7 +137,7 @@ def probe(model: Any, sites: Sequence[str]) -> dict[str, Tensor]:
     return seen
 
 
-def _batches(lengths: Sequence[int], batch_tokens: int) -> Iterator[list[int]]:
+def batches(lengths: Sequence[int], batch_tokens: int) -> Iterator[list[int]]:
     """Longest first, so that running out of memory happens at once."""
     order = sorted(range(len(lengths)), key=lambda text: -lengths[text])
     start = 0
@@ -177,7 +191,7 @@ def record(
         activations = Activations(file, lengths)
         done, total = 0, sum(lengths)
         on_progress("Reading activations", done, total)
-        for texts in _batches(lengths, batch_tokens):
+        for texts in batches(lengths, batch_tokens):
             width = lengths[texts[0]]
             ids = torch.tensor([[*rows[text], *[rows[text][0]] * (width - lengths[text])] for text in texts])
             real = torch.arange(width) < torch.tensor([lengths[text] for text in texts])[:, None]

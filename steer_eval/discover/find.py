@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from steer_eval.discover.activations import Activations, probe, record, tokenize
+from steer_eval.discover.activations import tokenize
 from steer_eval.discover.controls import random_like
 from steer_eval.discover.corpus import POSITIVE, Corpus, read_corpus
 from steer_eval.discover.neurons import language_neurons, neuron_sites, neuron_texts
 from steer_eval.discover.options import OTHERS, FindOptions
-from steer_eval.discover.scores import difference_score, group_means
+from steer_eval.discover.scores import difference_score
+from steer_eval.discover.spread import Recording, probe_on, record_on
 from steer_eval.errors import SteerEvalError
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.loaded import LoadedSae
@@ -65,7 +66,7 @@ class _Search:
         )
 
 
-def _sae_sites(model: Any, saes: SaeSource, layers: Sequence[int], on_progress: OnProgress) -> list[str]:
+def _sae_sites(lm: Any, saes: SaeSource, layers: Sequence[int], on_progress: OnProgress) -> list[str]:
     """Each SAE's site, once it is known to fit the model there."""
     sites = []
     on_progress("Checking SAEs", 0, len(layers))
@@ -73,7 +74,7 @@ def _sae_sites(model: Any, saes: SaeSource, layers: Sequence[int], on_progress: 
         saes.id_at(layer)
     for done, layer in enumerate(layers, 1):
         sae = saes.load(layer)
-        sae.encode(probe(model, [sae.site])[sae.site][None].cpu())
+        sae.encode(probe_on(lm, [sae.site])[sae.site][None])
         sites.append(sae.site)
         del sae
         on_progress("Checking SAEs", done, len(layers))
@@ -90,11 +91,9 @@ def _choices(scores: Tensor, top: int, combine: Sequence[int]) -> dict[str, tupl
     return choices
 
 
-def _features(search: _Search, activations: Activations, sae: LoadedSae) -> Iterator[Steering]:
-    options, device = search.options, sae.decoder.device
-    pooled = group_means(
-        activations, sae.site, search.corpus.labels, lambda x: sae.encode(x.to(device)), options.pooling
-    )
+def _features(search: _Search, activations: Recording, sae: LoadedSae) -> Iterator[Steering]:
+    options = search.options
+    pooled = activations.group_means(sae.site, search.corpus.labels, sae.encoder, options.pooling)
     for pooling, means in pooled.items():
         for target, against, scores in search.differences(means):
             for detail, (rank, indices) in _choices(scores, options.top, options.combine).items():
@@ -117,8 +116,8 @@ def _features(search: _Search, activations: Activations, sae: LoadedSae) -> Iter
                 )
 
 
-def _mean_differences(search: _Search, activations: Activations, layer: int) -> Iterator[Steering]:
-    means = group_means(activations, resid_post(layer), search.corpus.labels, Tensor.float, ["mean"])
+def _mean_differences(search: _Search, activations: Recording, layer: int) -> Iterator[Steering]:
+    means = activations.group_means(resid_post(layer), search.corpus.labels, None, ["mean"])
     for target, against, vector in search.differences(means["mean"]):
         yield search.labelled(
             Steering.from_vector(resid_post(layer), vector),
@@ -133,7 +132,7 @@ def _mean_differences(search: _Search, activations: Activations, layer: int) -> 
 
 
 def _neurons(
-    search: _Search, activations: Activations, sites: Sequence[str], on_progress: OnProgress
+    search: _Search, activations: Recording, sites: Sequence[str], on_progress: OnProgress
 ) -> Iterator[Steering]:
     numbers = [search.number(target) for target in search.targets]
     found = language_neurons(
@@ -170,21 +169,21 @@ def find(lm: Any, options: FindOptions, on_progress: OnProgress = silent) -> lis
     if saes and not saes.layers:
         raise SteerEvalError(f"{saes.name} holds no SAE for a numbered layer")
     layers = sorted(options.layers or (saes.layers if saes else range(len(blocks(model)))))
-    token_sites = _sae_sites(model, saes, layers, on_progress) if saes else []
+    token_sites = _sae_sites(lm, saes, layers, on_progress) if saes else []
     token_sites += [resid_post(layer) for layer in layers if "mean_diff" in methods]
     mean_sites, mean_texts = [], frozenset[int]()
     if "neurons" in methods:
         mean_sites = neuron_sites(model)
         mean_texts = neuron_texts(rows, corpus.labels, list(corpus.groups), options.neuron_sentences)
-        units = sum(map(len, probe(model, mean_sites).values()))
+        units = sum(map(len, probe_on(lm, mean_sites).values()))
         if 2 * options.neurons > units:
             raise SteerEvalError(
                 f"neurons: this model has {units}, too few for {options.neurons} at each end"
             )
 
     found: list[Steering] = []
-    with record(
-        model,
+    with record_on(
+        lm,
         rows,
         token_sites=token_sites,
         mean_sites=mean_sites,
@@ -195,7 +194,7 @@ def find(lm: Any, options: FindOptions, on_progress: OnProgress = silent) -> lis
         if saes:
             on_progress("Scoring features", 0, len(layers))
             for done, layer in enumerate(layers, 1):
-                found += _features(search, activations, saes.load(layer, str(model.device)))
+                found += _features(search, activations, saes.load(layer))
                 on_progress("Scoring features", done, len(layers))
             _report_missing(search, found, layers)
         for layer in layers if "mean_diff" in methods else ():

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from steer_eval.discover.activations import Activations
 from steer_eval.discover.average_precision import average_precision
 from steer_eval.discover.corpus import evenly_spaced
+from steer_eval.discover.spread import Recording
 from steer_eval.errors import SteerEvalError
 from steer_eval.progress import OnProgress, silent
 from steer_eval.steering.edits import Neurons
@@ -39,7 +39,7 @@ def neuron_texts(
 
 
 def language_neurons(
-    activations: Activations,
+    activations: Recording,
     sites: Sequence[str],
     labels: Sequence[int],
     targets: Sequence[int],

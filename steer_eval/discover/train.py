@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from steer_eval.discover.corpus import Corpus, read_corpus
 from steer_eval.discover.options import TrainOptions
 from steer_eval.discover.output import new_folder
 from steer_eval.errors import SteerEvalError
+from steer_eval.harness.delegation import on_model_into
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.training import SaeQuality, train_sae
 from steer_eval.steering.sites import blocks, resid_post
@@ -47,22 +49,22 @@ def train_saes(
     lm: Any, options: TrainOptions, output: Path, on_progress: OnProgress = silent
 ) -> list[SaeReport]:
     """Write `output/layer_N` for each layer, and `output/training.json`. `output` must be new or empty."""
-    model = lm.model
     corpus = read_corpus(options)
     held = _held_out(corpus, options)
+    with new_folder(output) as folder:
+        return on_model_into(lm, partial(_train, corpus, held, options), folder, on_progress)
+
+
+def _train(
+    corpus: Corpus, held: set[int], options: TrainOptions, lm: Any, folder: Path, on_progress: OnProgress
+) -> list[SaeReport]:
+    model = lm.model
     rows = tokenize(lm, corpus.texts)
     sites = {layer: resid_post(layer) for layer in sorted(options.layers or range(len(blocks(model))))}
     reports = []
-    with (
-        new_folder(output) as folder,
-        record(
-            model,
-            rows,
-            token_sites=[*sites.values()],
-            batch_tokens=options.batch_tokens,
-            on_progress=on_progress,
-        ) as activations,
-    ):
+    with record(
+        model, rows, token_sites=[*sites.values()], batch_tokens=options.batch_tokens, on_progress=on_progress
+    ) as activations:
         for layer, site in sites.items():
             # In the corpus's order, so that the batch size plays no part.
             texts = dict(sorted(item for batch in activations.tokens(site) for item in batch.items()))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from steer_eval.discover.activations import Activations, record, tokenize
 from steer_eval.errors import SteerEvalError
+from steer_eval.harness.delegation import on_model, workers_of
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.loaded import LoadedSae
 
@@ -73,6 +74,10 @@ def find_peaks(
     batch_tokens: int = BATCH_TOKENS,
 ) -> list[Peaks]:
     """One pass of the model for all the SAEs. Start tokens and tokens of huge norm are left out."""
+    if workers_of(lm):
+        return on_model(
+            lm, lambda own, report: find_peaks(own, saes, texts, count, report, batch_tokens), on_progress
+        )
     model, sites = lm.model, [sae.site for sae in saes]
     rows = tokenize(lm, texts)
     peaks: list[Peaks] = []
