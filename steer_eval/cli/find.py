@@ -10,6 +10,7 @@ from steer_eval.cli.console import out, progress_bars
 from steer_eval.discover.options import FindOptions
 from steer_eval.discover.output import SCORES, new_folder, write_found
 from steer_eval.options import ModelOptions
+from steer_eval.search.workers.options import WorkerOptions
 
 _LONGEST_PRINTED = 4
 
@@ -29,6 +30,7 @@ def _show(found: Sequence[Mapping[str, Any]], output: Path) -> None:
 def find(
     model: ModelOptions,
     options: FindOptions,
+    workers: WorkerOptions,
     output: Annotated[Path, typer.Option(help="A new or empty folder for the steering files.")] = Path(
         "found"
     ),
@@ -37,15 +39,14 @@ def find(
     with new_folder(output) as folder:
         from steer_eval.discover import find as finding
         from steer_eval.discover.corpus import read_corpus
-        from steer_eval.harness.model import load_model
         from steer_eval.sae.source import open_saes
+        from steer_eval.search.workers.start import running_model
 
         # A wrong path should not cost the loading of a model.
         read_corpus(options)
         if options.sae is not None:
             open_saes(options.sae, options.sae_id)
-        lm = load_model(model)
-        with progress_bars() as on_progress:
+        with progress_bars() as on_progress, running_model(model, workers, on_progress) as lm:
             steerings = finding.find(lm, options, on_progress)
         write_found(steerings, options, folder)
 

@@ -9,6 +9,7 @@ from steer_eval.cli.console import out, progress_bars, table
 from steer_eval.harness.options import TaskOptions
 from steer_eval.options import ModelOptions
 from steer_eval.search.options import CandidateOptions, SweepOptions
+from steer_eval.search.workers.options import WorkerOptions
 
 _SHOWN = 10
 
@@ -18,17 +19,18 @@ def sweep(
     candidates: CandidateOptions,
     options: SweepOptions,
     task_options: TaskOptions,
+    workers: WorkerOptions,
     output: Annotated[Path, typer.Option(help="Where results go. A rerun continues from it.")] = Path(
         "runs/sweeps"
     ),
 ) -> None:
     """Try many steerings on a task, and report the best on held-out examples."""
-    from steer_eval.harness.model import load_model
     from steer_eval.search import sweep as search
     from steer_eval.search.candidates import layers_of
+    from steer_eval.search.workers.start import running_model
 
-    with progress_bars() as on_progress:
-        found = search.sweep(load_model(model), candidates, options, output, task_options, on_progress)
+    with progress_bars() as on_progress, running_model(model, workers, on_progress) as lm:
+        found = search.sweep(lm, candidates, options, output, task_options, on_progress)
 
     ranking = table(f"Chosen on {options.select_split}", "candidate", "layers", "examples", "objective")
     for standing in found.standings[:_SHOWN]:

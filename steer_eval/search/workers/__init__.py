@@ -1,0 +1,1 @@
+"""Spreading the model's work over processes and machines, with Ray."""
