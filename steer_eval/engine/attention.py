@@ -52,18 +52,26 @@ class Layout(Protocol):
 current_layout: ContextVar[Layout] = ContextVar("current_layout")
 
 
+def _fuses(queries: int, key: Tensor, scoring: Scoring) -> bool:
+    """Whether to use PyTorch's fused kernel. It has no soft cap, and on a CPU it is slow for small rows.
+
+    Plain products would overflow in float16.
+    """
+    small = queries == 1 or key.shape[2] <= 256
+    return scoring.softcap is None and not (key.is_cpu and small and key.dtype != torch.float16)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
     """Query heads that share a key head go in as further queries, so that keys are never copied."""
     rows, heads, length, width = query.shape
     query = query.reshape(rows, key.shape[1], -1, width)
-    # For one query a row, two batched products take half the time of a CPU's fused kernel.
-    if scoring.softcap is None and not (length == 1 and key.is_cpu and key.dtype != torch.float16):
+    if _fuses(length, key, scoring):
         output = scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scoring.scale)
     else:
-        scores = query @ key.mT * scoring.scale
+        scores, scale = query @ key.contiguous().mT, scoring.scale
         if scoring.softcap is not None:
-            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-        output = (scores + bias).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+            scores, scale = torch.tanh(scores * (scale / scoring.softcap)), scoring.softcap
+        output = torch.add(bias, scores, alpha=scale).softmax(-1).to(value.dtype) @ value
     return output.reshape(rows, heads, length, -1)
 
 
@@ -83,7 +91,7 @@ class PackedLayout:
         outputs = []
         for group in self.pack.groups:
             q, k, v = _gather(query, group.queries), _gather(key, group.keys), _gather(value, group.keys)
-            if group.whole and scoring.softcap is None and k.shape[2] <= (rule.window or k.shape[2]):
+            if group.whole and _fuses(q.shape[2], k, scoring) and k.shape[2] <= (rule.window or k.shape[2]):
                 grouped = q.shape[1] != k.shape[1]
                 output = scaled_dot_product_attention(
                     q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=grouped

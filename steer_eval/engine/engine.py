@@ -15,9 +15,11 @@ from steer_eval.engine.forward import PartialModel
 from steer_eval.engine.generation import generate
 from steer_eval.engine.likelihood import score_likelihoods
 from steer_eval.engine.limits import Limits, is_out_of_memory
+from steer_eval.engine.linear import QuickLinears
 from steer_eval.engine.prefill import Prefill
 from steer_eval.engine.probe import Probe, probe
 from steer_eval.engine.requests import Answer, Generation, Likelihood, OnAnswers, Request
+from steer_eval.engine.state import state_of
 from steer_eval.errors import SteerEvalError
 from steer_eval.steering.hooks import RowHooks, is_applied
 from steer_eval.steering.steering import Steering
@@ -39,6 +41,7 @@ class Engine:
         self.limits = limits or Limits.for_device(model.device)
         self.cache = ActivationCache()
         self._state: list[Any] = []
+        self._linears: QuickLinears | None = None
 
     @cached_property
     def probed(self) -> Probe:
@@ -107,17 +110,17 @@ class Engine:
                 if (smaller := self.limits.halved()) is None:
                     raise SteerEvalError(f"out of memory on a single request: {error}") from error
             logger.warning("Out of memory; going on with at most %d rows a batch", smaller.rows)
-            self.limits = smaller
+            self.limits, self._linears = smaller, None
             self.cache.shrink(0)
             gc.collect()
             torch.cuda.empty_cache()
 
     @contextmanager
     def _prefill(self, steerings: Sequence[Steering | None], keep: bool) -> Iterator[Prefill]:
-        if keep and (state := _state_of(self.model.model)) != self._state:
-            self._state = state
+        if (state := state_of(self.model.model)) != self._state or self._linears is None:
+            self._state, self._linears = state, QuickLinears(self.model.model, self.limits.kept_bytes)
             self.cache.shrink(0)
-        with self.model.running():
+        with self.model.running(), self._linears.in_use():
             yield Prefill(self.model, steerings, self.limits, self.cache if keep else None)
 
     def _batches(
@@ -138,17 +141,3 @@ class Engine:
         indices = list(generations)
         for batch in generate(prefill, list(generations.values()), self.tokenizer, self.probed.token_bytes):
             yield [(owner, indices[request], answer) for owner, request, answer in batch]
-
-
-def _state_of(model: Any) -> list[Any]:
-    """Changes when the model's weights, adapters or hooks do, and with them its unsteered activations."""
-    state: list[Any] = []
-    for module in model.modules():
-        state += [*module._forward_hooks, *module._forward_pre_hooks]
-        state += [vars(module).get("_disable_adapters"), vars(module).get("_active_adapter")]
-        state += [
-            (id(weight), weight._version, weight.dtype)
-            for weight in module._parameters.values()
-            if weight is not None
-        ]
-    return state

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.pytorch_utils import Conv1D
 
 from steer_eval.engine.attention import IMPLEMENTATION, Layout, PackedLayout, current_layout
 from steer_eval.steering.hooks import RowHooks, StopForward, tap
@@ -27,13 +26,6 @@ class _Skipped(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__dict__["output"]
-
-
-def _onednn_linear(layer: Any, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return type(layer).forward(layer, x)
-    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    return torch.ops.mkldnn._linear_pointwise(x, weight, layer.bias, "none", [], "")
 
 
 class PartialModel:
@@ -71,14 +63,6 @@ class PartialModel:
                 )
             if self.autocast is not None:
                 undo.enter_context(torch.autocast(self.model.device.type, self.autocast))
-            elif torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available():
-                # PyTorch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD CPUs.
-                for layer in self.model.modules():
-                    if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
-                        weight = layer.weight
-                        if type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
-                            vars(layer)["forward"] = partial(_onednn_linear, layer)
-                            undo.callback(vars(layer).pop, "forward")
             yield
 
     def call(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from steer_eval.engine.forward import PartialModel
+from steer_eval.engine.limits import rows_in_cache
 from steer_eval.engine.packing import packs
 from steer_eval.engine.prefill import Prefill
 from steer_eval.engine.requests import Likelihood
@@ -66,9 +67,11 @@ def _token_scores(
     )
     log_probs, is_top = [], []
     for part, row, token in parts:
-        scores = model.logits(part).log_softmax(-1, dtype=torch.float32).to(part.device)
-        log_probs.append(scores[row, token])
-        is_top.append(log_probs[-1] == scores.detach().amax(-1)[row])
+        logits = model.logits(part).to(part.device)
+        normalisers = torch.cat([some.float().logsumexp(-1) for some in logits.split(rows_in_cache(logits))])
+        chosen = logits[row, token]
+        log_probs.append(chosen.float() - normalisers[row])
+        is_top.append(chosen == logits.detach().amax(-1)[row])
     back = order.argsort()
     return torch.cat(log_probs).cpu()[back].view(steerings, -1), torch.cat(is_top).cpu()[back].view(
         steerings, -1

@@ -14,7 +14,7 @@ class Limits:
     rows: int
     """Distinct inputs in one such pass, and rows in one decoding step."""
     memory: int
-    """Bytes for what outlasts a forward pass: the key-value cache and kept activations."""
+    """Bytes for what outlasts a forward pass: the key-value cache, kept activations, rearranged weights."""
 
     @classmethod
     def for_device(cls, device: torch.device, rows: int | None = None, memory: int | None = None) -> "Limits":
@@ -28,11 +28,12 @@ class Limits:
 
     @property
     def kept_bytes(self) -> int:
+        """For the activations, and as much again for the weights."""
         return self.memory // 4
 
     @property
     def key_value_bytes(self) -> int:
-        return self.memory - self.kept_bytes
+        return self.memory // 2
 
     def halved(self) -> "Limits | None":
         """Smaller limits, or None if these are the smallest."""
@@ -41,6 +42,11 @@ class Limits:
         return replace(
             self, tokens=max(1, self.tokens // 2), rows=max(1, self.rows // 2), memory=self.memory // 2
         )
+
+
+def rows_in_cache(logits: torch.Tensor) -> int:
+    """How many rows of logits to work on at once. A CPU is several times quicker inside its cache."""
+    return max(1, 2**19 // logits.shape[1]) if logits.is_cpu else len(logits)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
+from steer_eval.engine.limits import rows_in_cache
 from steer_eval.engine.requests import Decoding
 
 _BLOCK = 256
@@ -30,8 +31,7 @@ class Sampler:
         """One step for all rows: from logits [rows, vocabulary] and the tokens so far to a token each."""
         history = history.to(logits.device)
         noise = self._noise(seeds, -(-logits.shape[1] // _BLOCK)).to(logits.device)
-        # A CPU is quicker on few enough rows to stay in its cache.
-        step = 32 if logits.is_cpu else len(logits)
+        step = rows_in_cache(logits)
         parts = zip(logits.split(step), history.split(step), noise.split(step), strict=True)
         return torch.cat([self._choose(*part) for part in parts])
 

@@ -50,7 +50,7 @@ def test_a_later_call_on_a_subset_reuses_the_lower_blocks(watched):
 def test_kept_activations_go_when_the_weights_change(watched):
     engine, _ = watched
     engine.run(STEERINGS, CHOICES)
-    engine.model.model.model.layers[0].mlp.down_proj.weight.detach().mul_(2)
+    engine.model.model.model.layers[0].mlp.down_proj.weight.data[3, 5] = 9
     assert_plain(engine.model.model, STEERINGS, CHOICES, engine.run(STEERINGS, CHOICES))
 
 
