@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--layer", type=int, help="counted from 0; default: 60%% of the depth")
+    parser.add_argument("--shrink", type=int, choices=(1, 2, 4), default=1, help="divides the sizes")
     options = parser.parse_args()
     config = LlamaConfig(**SHAPES[options.shape], num_attention_heads=32, num_key_value_heads=8)
     torch.manual_seed(0)
@@ -122,12 +123,13 @@ def main() -> None:
     contexts = [instruction + tokens(15, 65) for _ in range(200)]
     choices = [Likelihood(context, tokens(1, 4)) for context in contexts for _ in range(2)]
     decoding = Decoding(128, eos=tuple(range(1, config.vocab_size, 100)))
-    prompts = [Generation(context, decoding) for context in contexts[:50]]
+    prompts = [Generation(context, decoding) for context in contexts[: 50 // options.shrink]]
     plain = Plain(model, layer)
-    compare("likelihood, 32 x 200", plain, steerings, choices, [32, 64, 128])
-    compare("likelihood, 1 x 200", plain, steerings[:1], choices, [32, 64, 128])
-    compare("generation, 8 x 50", plain, steerings[:8], prompts, [50])
-    compare("generation, 1 x 50", plain, steerings[:1], prompts, [50])
+    for count in (32 // options.shrink, 1):
+        some = choices[: 400 // options.shrink]
+        compare(f"likelihood, {count} x {len(some) // 2}", plain, steerings[:count], some, [32, 64, 128])
+    for count in (8 // options.shrink, 1):
+        compare(f"generation, {count} x {len(prompts)}", plain, steerings[:count], prompts, [len(prompts)])
 
 
 if __name__ == "__main__":
