@@ -19,7 +19,7 @@ from matplotlib.text import Text
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<P>Xp*h"
 _METHOD_PLACES = {
-    **{"sae": 0, "mean_diff": 1, "neurons": 2, "random": 3, "prompt": 4, "sae+prompt": 5},
+    **{"sae": 0, "mean_diff": 1, "neurons": 2, "random": 3, "prompt": 4, "sae+prompt": 5, "sae_single": 6},
     **{"semantic": 0, "prior": 4, "zero": 5, "reference": 6},
 }
 GREY = "#707070"

@@ -89,6 +89,11 @@ def _target_name(row: Row) -> str:
     return wording.task_name(row.experiment, row.language).replace(", ", "\n").replace(" (by likelihood)", "")
 
 
+def _legend_name(row: Row) -> str:
+    name = wording.role(row.model_copy(update={"rank": None}))
+    return name + " (control)" * (is_control(row) and name == wording.method_name(row.method))
+
+
 def _side_by_side(
     rows: Sequence[Row],
     keys: Sequence[str],
@@ -107,13 +112,15 @@ def _side_by_side(
             same.sort(key=lambda row: (methods.index(row.method), row.rank or 0))
             for slot, row in enumerate(same):
                 found, look = score(row, key), looks[row.method]
+                if row.checks in looks.keys() - {"none"}:
+                    look = {**look, "color": looks[str(row.checks)]["color"]}
                 x = place + 0.7 * ((slot + 0.5) / len(same) - 0.5)
                 if found.low is not None and found.high is not None:
                     axes.plot([x, x], [found.low, found.high], color=look["color"], linewidth=1.1)
                 if found.value is not None:
                     face = "white" if row.in_sample else look["color"]
                     (point,) = axes.plot(x, found.value, linestyle="", markerfacecolor=face, ms=6, **look)
-                    label = wording.method_name(row.method) + " (control)" * is_control(row)
+                    label = _legend_name(row)
                     if label not in handles or not row.in_sample:
                         handles[label] = point
         axes.set_xticks(range(len(categories)), categories, rotation=45 * (len(categories) * len(keys) > 10))

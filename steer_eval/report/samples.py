@@ -99,7 +99,9 @@ def _example(sample: Mapping[str, Any]) -> Example:
     target = str(sample["doc"].get("reference") or sample.get("target") or "")
     if not _is_likelihood(sample):
         prompt = str(_requests(sample)[0][0])
-        return Example(example_id(sample), prompt, "" if target == prompt else target)
+        return Example(
+            example_id(sample), prompt, "" if target in (prompt, sample["doc"].get("language")) else target
+        )
     prompt, options = _choices(sample)
     if len(options) > 1 and target.isdecimal() and int(target) < len(options):
         target = options[int(target)]

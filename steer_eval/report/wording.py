@@ -9,7 +9,8 @@ from steer_eval.study.record import Interval, Row
 METHODS = {
     "none": "Unsteered",
     "prompt": "Prompting",
-    "sae": "SAE feature",
+    "sae": "SAE features",
+    "sae_single": "Single SAE feature",
     "neurons": "Language neurons",
     "mean_diff": "Mean difference",
     "semantic": "Semantic features",

@@ -40,7 +40,7 @@ def test_a_layers_point_is_its_best_finisher_and_an_early_leaver_is_hollow():
         *(candidate(1, 1, 0.2), candidate(1, 2, 0.5), candidate(1, 4, 0.9, n=8), candidate(2, 1, 0.1, n=8)),
         candidate(1, 2, 1.0, varies="1@2", multiple=2),
     ]
-    accuracy, bleu = drawn(selection_plots(source(candidates=candidates)), "SAE feature, by layer")
+    accuracy, bleu = drawn(selection_plots(source(candidates=candidates)), "SAE features, by layer")
     assert accuracy == [[[1, 0.5], [2, 0.1]], [[2, 0.1]], [[1, 0.5]]]
     assert bleu[0] == [[1, 5], [2, 1]]
 
