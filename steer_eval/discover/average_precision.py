@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A chunk's working arrays then stay in the processor's cache.
-_CHUNK_VALUES = 100_000
+_CHUNK_VALUES = 48_000
 # Widening float32 to float64 leaves this many low bits zero.
 _SPARE_BITS = 29
 
@@ -33,11 +33,11 @@ def average_precision(
     texts, units = responses.shape
     result = np.empty((len(targets), units))
     step = max(1, _CHUNK_VALUES // texts)
+    buffer = np.empty((step, texts))
     for start in range(0, units, step):
+        keys = buffer[: units - start]
         # Subtracting from zero puts the highest first and merges -0.0 with 0.0.
-        keys = np.subtract(np.float32(0), responses[:, start : start + step], dtype=np.float32).T.astype(
-            np.float64, order="C"
-        )
+        keys[:] = np.subtract(0, responses[:, start : start + step], dtype=np.float32).T
         # The label rides in the spare bits: one plain sort, far quicker than argsort, serves every target.
         bits = keys.view(np.int64)
         bits |= labels
