@@ -9,6 +9,8 @@ import os
 import random
 import sys
 import tempfile
+import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,13 +28,13 @@ from steer_eval.discover.train import train_saes
 from steer_eval.harness.splits import prepare_split
 from steer_eval.sae.loaded import LoadedSae
 from steer_eval.sae.source import open_saes
-from steer_eval.scoring.statistics import interval
+from steer_eval.scoring.statistics import Estimate, interval
 from steer_eval.search.selection import score_candidates
 from steer_eval.search.tuning import tpe
 from steer_eval.search.tuning.options import SearchOptions
 from steer_eval.search.tuning.space import Feature, Space
 from steer_eval.search.tuning.trials import Training, checkpoints
-from steer_eval.search.tuning.tune import tune
+from steer_eval.search.tuning.tune import Tuned, tune
 from steer_eval.steering.sites import blocks
 
 TASK = "steer_amazon_en_mc"
@@ -48,9 +50,8 @@ class Bench:
         self.maxima = max_activations(self.lm, self.sae, texts)
         self.loaded = load_task(TASK, "train")
         self.test = prepare_split(self.lm, TASK, "test")
-        print(
-            f"after block {self.sae.layer + 1} of {len(blocks(self.lm.model))}; unsteered {self.held_out(None)}"
-        )
+        depth = len(blocks(self.lm.model))
+        print(f"after block {self.sae.layer + 1} of {depth}; unsteered {shown(self.held_out(None))}")
 
     def _sae(self) -> LoadedSae:
         if self.options.sae:
@@ -61,9 +62,8 @@ class Bench:
             train_saes(self.lm, settings, Path(folder))
             return open_saes(folder).load()
 
-    def held_out(self, steering: Steering | None) -> str:
-        self.last = found = interval(score_candidates(self.test, [steering])[0].objective)
-        return f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f})"
+    def held_out(self, steering: Steering | None) -> Estimate:
+        return interval(score_candidates(self.test, [steering])[0].objective)
 
     def looped(self, space: Space, search: SearchOptions) -> tuple[Steering, int]:
         """The best steering, and the examples run. Pruned trials stop early, as ours do."""
@@ -90,15 +90,22 @@ class Bench:
         study.optimize(objective, search.trials)
         return space.steering(study.best_params), sum(trial.last_step for trial in study.trials)
 
-    def ours(self, space: Space, search: SearchOptions) -> tuple[Steering, int]:
-        """From cold, as a study runs it: with the task's loading, the answer store and the journal."""
+    def ours(self, space: Space, search: SearchOptions, limit: int) -> tuple[Tuned, dict[int, float]]:
+        """The trials, and the seconds until each number of them was stored.
+
+        From cold, as a study runs it: with the task's loading, the answer store and the journal.
+        """
         self.lm.engine.cache.shrink(0)
+        start, seconds = time.perf_counter(), {}
+
+        def note(step: str, done: int, total: int) -> None:
+            if step.endswith("trials"):
+                seconds[done] = time.perf_counter() - start
+
         with tempfile.TemporaryDirectory() as folder:
-            prepared = prepare_split(
-                self.lm, TASK, "train", self.options.examples, cache=Path(folder, "model")
-            )
-            tuned = tune(Training(prepared, range(len(prepared))), space, search, Path(folder))
-        return tuned.steering(tuned.best(1)[0]), sum(trial.last_step for trial in tuned.trials)
+            prepared = prepare_split(self.lm, TASK, "train", limit, cache=Path(folder, "model"))
+            tuned = tune(Training(prepared, range(limit)), space, search, Path(folder), on_progress=note)
+        return tuned, seconds
 
     def compare(self, seed: int) -> None:
         indices = random.Random(seed).sample(self.maxima.nonzero().flatten().tolist(), 20)
@@ -110,21 +117,29 @@ class Bench:
             partial(self.baseline.evaluate, space.unit, self.loaded, limit=100), self.options.batch_sizes
         )
         slow, (steering, examples) = timed(partial(self.looped, space, search))
-        print(
-            f"seed {seed}, baseline (batch {size}): {slow:.1f} s, {examples} examples, {self.held_out(steering)}"
-        )
-        target = self.last
-        for name, settings in {
-            "TPE": {},
-            "gradient, 1 epoch": {"optimiser": "gradient", "epochs": 1},
-            "gradient, default": {"optimiser": "gradient"},
-        }.items():
-            fast, (steering, examples) = timed(partial(self.ours, space, search.model_copy(update=settings)))
-            score = self.held_out(steering)
-            verdict = "" if self.last.value >= target.low else "; BELOW the baseline's interval"
+        target, total = self.held_out(steering), self.options.examples
+        print(f"seed {seed}, baseline, batch {size}: {slow:.1f} s, {examples} scored, {shown(target)}")
+
+        def report(name: str, tuned: Tuned, seconds: dict[int, float], count: int) -> None:
+            tuned = replace(tuned, trials=tuned.trials[:count])
+            score = self.held_out(tuned.steering(tuned.best(1)[0]))
             print(
-                f"seed {seed}, {name}: {fast:.1f} s, {slow / fast:.1f} times, {examples} examples, {score}{verdict}"
+                f"seed {seed}, {name}: {seconds[count]:.1f} s, {slow / seconds[count]:.1f} times,",
+                f"{sum(trial.last_step for trial in tuned.trials)} scored, {shown(score)}",
+                "BELOW the baseline's interval" * (score.value < target.low),
             )
+
+        report("TPE", *self.ours(space, search, total), search.trials)
+        default = SearchOptions(seed=seed)
+        descent = self.ours(space, default, total)
+        report("gradient, first trial", *descent, 1)
+        report("gradient, all trials", *descent, default.epochs)
+        few = SearchOptions(seed=seed, epochs=1, step_examples=8)
+        report("gradient, one epoch of 48 examples", *self.ours(space, few, 48), 1)
+
+
+def shown(accuracy: Estimate) -> str:
+    return f"{accuracy.value:.3f} ({accuracy.low:.3f} to {accuracy.high:.3f})"
 
 
 def main() -> None:

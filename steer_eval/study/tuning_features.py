@@ -110,7 +110,7 @@ def _part(options: Options, group: type[Options]) -> dict[str, Any]:
 
 
 def _unlabelled(run: Run, options: TuningOptions, saes: Sequence[LoadedSae]) -> Usable:
-    usable = {}
+    usable: Usable = {}
     for sae in saes:
         layer = _layer_of(sae)
         scales = [1.0] * sae.d_sae if options.unit == "raw" else _maxima(run, options, sae)
@@ -175,7 +175,7 @@ def _selection(
 
 
 def _with_answer(task: Any, doc: Any) -> str:
-    if "question" in doc and "reference" in doc:
+    if "answer_names" in doc:
         return f"{doc['question']}\nAnswer: {doc['reference']}"
     text, target = task.doc_to_text(doc), task.doc_to_target(doc)
     choices = task.doc_to_choice(doc) if task.config.doc_to_choice is not None else None

@@ -58,7 +58,7 @@ class ExperimentOptions(Options):
 
     @field_validator("feature", "layers", "controls", "transfer", "languages", "texts", mode="before")
     @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
+    def _lists(cls, value: Any) -> Any:
         items = [value] if isinstance(value, str | int) else value
         return [] if items == [""] else items
 

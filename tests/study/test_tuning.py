@@ -135,6 +135,10 @@ def chat(request):
     return {"selector": CONCEPTS, "gpt-4.1-mini": "B"}[request.body["model"]]
 
 
+def examples_in(request):
+    return [json.loads(line) for line in request.text.partition("\n\n")[0].splitlines()]
+
+
 def small(config, tiny_folder, saes, url, *more):
     """A paper's config with a tiny Llama, local endpoints and few examples."""
     settings = [
@@ -206,12 +210,33 @@ def test_no_trial_sees_the_selectors_examples(tiny_folder, saes, server, real_da
     config = small(PAPER[2], tiny_folder, saes, server.url, "tuning.optimiser=gradient", "tuning.epochs=1")
     study = run_study(config, tmp_path)
     (request,) = (request for request in server.asked if request.body["model"] == "selector")
-    shown = json.JSONDecoder().raw_decode(request.text)[0]
+    shown = examples_in(request)
     training, twin = seen[0][0], seen[0][5]
     assert (len(shown), len(training.examples), twin.name) == (24, 4, "steer_amazon_en_mc")
     for example in (*training.examples, *twin.examples):
         assert not any(f"Review: {example.doc['review']}\n" in text for text in shown)
     assert [trial.optimiser for trial in study.tunings[0].trials] == ["gradient"]
+
+
+def test_the_selector_sees_any_tasks_choices_and_answers(flags, server, tmp_path):
+    server.script = chat
+    flags = [*flags[: flags.index("--feature")], "--selector", "selector", "--selector-url", server.url]
+    flags += [
+        "--selector-examples",
+        "3",
+        "--selector-concepts",
+        "2",
+        "--limit",
+        "4",
+        "--output",
+        str(tmp_path),
+    ]
+    CliRunner().invoke(app, flags, catch_exceptions=False)
+    shown = examples_in(server.asked[0])
+    assert [bool(re.fullmatch(r"\w{6}:\nChoices: \['x', 'y'\]\nAnswer: [xy]", s)) for s in shown] == [
+        True
+    ] * 3
+    assert len(json.loads(next(tmp_path.glob("stages/*/selection.json")).read_text())["features"]) == 4
 
 
 def test_trials_are_not_stored_while_the_formatter_is_down(tiny_folder, saes, server, real_data, tmp_path):

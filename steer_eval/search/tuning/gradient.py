@@ -53,12 +53,12 @@ def descend(
     questions: Sequence[Question],
     options: SearchOptions,
     on_step: Callable[[int, int], None],
-) -> list[Weights]:
+) -> Iterator[Weights]:
     """The weights after each epoch. They start at zero and are put back in range after every step."""
     weights, bound = torch.zeros(len(space.features)), options.bound
     adam = torch.optim.Adam([weights], betas=(0.7, 0.99))
     batches = math.ceil(len(questions) / options.step_examples)
-    random, steps, found = np.random.default_rng(options.seed), options.epochs * batches, []
+    random, steps = np.random.default_rng(options.seed), options.epochs * batches
     on_step(0, steps)
     for epoch in range(options.epochs):
         orders = np.array_split(random.permutation(len(questions)), batches)
@@ -69,8 +69,7 @@ def descend(
             weights.clamp_(-bound, bound)
             on_step(step + 1, steps)
         # In float32 the bound itself can lie just outside the range.
-        found.append(dict(zip(space.names, weights.double().clamp(-bound, bound).tolist(), strict=True)))
-    return list(found)
+        yield dict(zip(space.names, weights.double().clamp(-bound, bound).tolist(), strict=True))
 
 
 def _parts(batch: Sequence[Question], limit: int) -> Iterator[list[Question]]:

@@ -1,5 +1,6 @@
 """One search for weights: choose the optimiser, continue the study with these settings, rank its trials."""
 
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -70,16 +71,19 @@ def tune(
     step, first = f"{training.name}, {label}", options.epochs if asked else 0
     wanted = first if optimiser == "gradient" else max(first, options.trials)
 
+    def on_trials(done: int) -> None:
+        on_progress(f"{step}: trials", done, wanted)
+
     with open_study(options.storage or str(folder / JOURNAL), name, settings) as stored:
+        if len(stored.trials) < wanted:
+            on_trials(len(stored.trials))
         if len(stored.trials) < first:
             found = descend(lm.engine, space, asked, options, partial(on_progress, f"{step}: gradient steps"))
-            for trial in run_trials(training, space, found[len(stored.trials) :], options, "gradient"):
-                stored.add(trial)
+            for weights in itertools.islice(found, len(stored.trials), None):
+                stored.add(*run_trials(training, space, [weights], options, "gradient"))
+                on_trials(len(stored.trials))
         if len(stored.trials) < wanted:
-            on_progress(f"{step}: trials", len(stored.trials), wanted)
-            run_tpe(
-                stored, training, space, options, first, lambda n: on_progress(f"{step}: trials", n, wanted)
-            )
+            run_tpe(stored, training, space, options, first, on_trials)
         return Tuned(name, optimiser, space, tuple(stored.trials[:wanted]))
 
 

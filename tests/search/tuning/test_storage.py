@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -15,11 +16,14 @@ import optuna
 import pytest
 import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from typer.testing import CliRunner
 
+from steer_eval.cli.main import app
 from steer_eval.errors import SteerEvalError
 from steer_eval.search.tuning.options import SearchOptions, is_url
 from steer_eval.search.tuning.storage import check_storage, open_study
 from steer_eval.search.tuning.tune import tune
+from tests.saes import tiny_sae_folder
 from tests.tuning import SMALL, summary
 
 PASSWORD = "s3cr@t/hunter2"
@@ -41,17 +45,19 @@ def postgres():
             shutil.chown(folder, user)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-
-        def run(program, *arguments):
-            command = [programs / program, "-D", "data", *arguments]
-            subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
-
-        run("initdb", "-U", "me", "--pwfile", "password", "--auth", "scram-sha-256", "--no-sync")
-        run("pg_ctl", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}", "start")
-        try:
-            yield f"postgresql://me:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/postgres"
-        finally:
-            run("pg_ctl", "-m", "immediate", "stop")
+        there = {"cwd": folder, "user": user, "stdout": subprocess.DEVNULL}
+        create = ["-D", "data", "-U", "me", "--pwfile", "password", "--auth", "scram-sha-256", "--no-sync"]
+        subprocess.run([programs / "initdb", *create], check=True, **there)
+        address = ["-h", "127.0.0.1", "-p", str(port)]
+        serve = [programs / "postgres", "-D", "data", "-k", folder, *address]
+        with subprocess.Popen(serve, stderr=subprocess.DEVNULL, **there) as server:
+            try:
+                while subprocess.run([programs / "pg_isready", "-U", "me", *address], **there).returncode:
+                    assert server.poll() is None
+                    time.sleep(0.1)
+                yield f"postgresql://me:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/postgres"
+            finally:
+                server.send_signal(signal.SIGQUIT)
 
 
 @pytest.fixture(params=["journal", "sqlite", "postgres"])
@@ -90,7 +96,7 @@ def test_a_run_killed_at_random_moments_loses_and_repeats_nothing(
         process.start()
         theirs.close()
         # Counting reports lets runs get somewhere on a slow machine too.
-        all(ours.recv() for _ in range(draw.choice([1, 2] if kept else [1, 6, 7])))
+        all(ours.recv() for _ in range(draw.choice([1, 2] if len(kept) >= 2 else [1, 4, 6, 9])))
         time.sleep(draw.uniform(0, 0.1))
         process.kill()
         process.join()
@@ -148,6 +154,16 @@ def test_the_password_reaches_no_log_result_or_error(postgres, training, space, 
             check_storage(url)
         seen += traceback.format_exception(caught.value)
     assert "hunter2" not in f"{seen}{caplog.text}{capfd.readouterr()}"
+
+
+def test_a_studys_folder_and_output_hold_no_password(postgres, tiny_folder, tasks, tmp_path):
+    flags = ["tune", "--model", tiny_folder("llama"), "--sae", tiny_sae_folder(tmp_path / "saes", layers=[1])]
+    flags += ["--task", "letters_mc", "--include-path", str(tasks), "--feature", "3", "--unit", "raw"]
+    flags += ["--limit", "4", "--controls", "", "--no-side-effects", "--storage", postgres]
+    result = CliRunner().invoke(app, [*flags, "--output", str(tmp_path)], catch_exceptions=False)
+    assert any("-semantic-" in name for name in optuna.get_all_study_names(postgres))
+    assert "postgresql://…" in (tmp_path / "study.json").read_text() and "hunter2" not in result.output
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize(
