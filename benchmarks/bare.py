@@ -10,6 +10,7 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from random import Random
 
 import torch
@@ -40,15 +41,26 @@ class Plain:
 
     @torch.no_grad()
     def run(self, steering: Steering, requests: list, size: int) -> list:
-        vector = steering.edits[0].vector.to(self.model.device, self.model.dtype)
         order = sorted(range(len(requests)), key=lambda i: -len(requests[i].input.tokens))
         run = self._generate if isinstance(requests[0], Generation) else self._score
         answers = {}
-        with self.block.register_forward_hook(lambda _, args, output: output + vector):
+        with self._hook(steering):
             for start in range(0, len(order), size):
                 batch = order[start : start + size]
                 answers.update(zip(batch, run([requests[i] for i in batch]), strict=True))
         return [answers[i] for i in range(len(requests))]
+
+    @torch.no_grad()
+    def margin(self, steering: Steering, request: Generation, a: tuple, b: tuple) -> float:
+        """Where two outputs part, how far apart the logits of their two tokens are."""
+        at = next(i for i in range(len(a)) if a[i] != b[i])
+        with self._hook(steering):
+            logits = self.model(self._padded([request.context + a[:at]], "left")).logits[0, -1]
+        return abs(logits[a[at]] - logits[b[at]]).item()
+
+    def _hook(self, steering: Steering) -> torch.utils.hooks.RemovableHandle:
+        vector = steering.edits[0].vector.to(self.model.device, self.model.dtype)
+        return self.block.register_forward_hook(lambda _, args, output: output + vector)
 
     def _padded(self, rows: list[tuple[int, ...]], side: str) -> torch.Tensor:
         tensors = [torch.tensor(row) for row in rows]
@@ -87,9 +99,12 @@ def compare(name: str, plain: Plain, steerings: list[Steering], requests: list, 
     fast, found = timed(lambda: Engine(plain.model).run(steerings, requests, keep=len(steerings) > 1))
     pairs = [pair for rows in zip(found, expected, strict=True) for pair in zip(*rows, strict=True)]
     if isinstance(requests[0], Generation):
-        equal, first = (sum(a[:n] == b[:n] for a, b in pairs) / len(pairs) for n in (None, 1))
-        length = sum(len(a) for a, _ in pairs) / len(pairs)
-        agreement = f"{length:.0f} tokens an output, {equal:.0%} equal, {first:.0%} in their first token"
+        cases = zip(product(steerings, requests), pairs, strict=True)
+        margins = [plain.margin(*case, a, b) for case, (a, b) in cases if a != b]
+        agreement = (
+            f"{sum(len(a) for a, _ in pairs) / len(pairs):.0f} tokens an output; {len(margins)} of "
+            f"{len(pairs)} differ, where the logits are at most {max(margins, default=0):.2g} apart"
+        )
     else:
         agreement = f"log-likelihoods differ by at most {max(abs(a[0] - b[0]) for a, b in pairs):.2g}"
     print(
