@@ -13,6 +13,7 @@ from steer_eval.engine.limits import rows_in_cache
 from steer_eval.engine.packing import packs
 from steer_eval.engine.prefill import Prefill
 from steer_eval.engine.requests import Likelihood
+from steer_eval.engine.sampling import likeliest
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def score_likelihoods(prefill: Prefill, requests: Sequence[Likelihood]) -> Itera
 def _token_scores(
     model: PartialModel, hidden: Tensor, slots: Tensor, targets: Tensor, at_once: int
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability at its slot of `hidden`, and whether it is the likeliest token."""
+    """Each target's log-probability at its slot of `hidden`, and whether greedy decoding takes it."""
     steerings, width = hidden.shape[:2]
     rows, order = (torch.arange(steerings)[:, None] * width + slots).flatten().sort()
     tokens = targets.repeat(steerings)[order]
@@ -68,10 +69,12 @@ def _token_scores(
     log_probs, is_top = [], []
     for part, row, token in parts:
         logits = model.logits(part).to(part.device)
-        normalisers = torch.cat([some.float().logsumexp(-1) for some in logits.split(rows_in_cache(logits))])
-        chosen = logits[row, token]
-        log_probs.append(chosen.float() - normalisers[row])
-        is_top.append(chosen == logits.detach().amax(-1)[row])
+        normalisers, tops = [], []
+        for some in logits.split(rows_in_cache(logits)):
+            normalisers.append(some.float().logsumexp(-1))
+            tops.append(likeliest(some.detach())[1])
+        log_probs.append(logits[row, token].float() - torch.cat(normalisers)[row])
+        is_top.append(token == torch.cat(tops)[row])
     back = order.argsort()
     return torch.cat(log_probs).cpu()[back].view(steerings, -1), torch.cat(is_top).cpu()[back].view(
         steerings, -1

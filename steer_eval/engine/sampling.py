@@ -54,13 +54,10 @@ class Sampler:
                 self._filtered(scores.float() / decoding.temperature, history).softmax(-1), 0.0
             )
             best, block = (blocks.sum(-1) / noise[:, _BLOCK:]).max(-1)
-            within = (blocks[rows, block] / noise[:, :_BLOCK]).argmax(-1)
+            tokens = block * _BLOCK + (blocks[rows, block] / noise[:, :_BLOCK]).argmax(-1)
         else:
-            # Two steps, because `amax` is vectorised on a CPU and `argmax` is not.
-            blocks = _in_blocks(scores, -torch.inf)
-            best, block = blocks.amax(-1).max(-1)
-            within = blocks[rows, block].argmax(-1)
-        return (block * _BLOCK + within).where(best.isfinite(), NOT_FINITE)
+            best, tokens = likeliest(scores)
+        return tokens.where(best.isfinite(), NOT_FINITE)
 
     def _filtered(self, scores: Tensor, history: Tensor) -> Tensor:
         if self.decoding.top_k:
@@ -73,6 +70,14 @@ class Sampler:
         if self.decoding.min_p:
             scores = MinPLogitsWarper(self.decoding.min_p)(history, scores)
         return scores
+
+
+def likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest score, and the first token that has it."""
+    # Two steps, because `amax` is vectorised on a CPU and `argmax` is not.
+    blocks = _in_blocks(scores, -torch.inf)
+    best, block = blocks.amax(-1).max(-1)
+    return best, block * _BLOCK + blocks[torch.arange(len(blocks), device=blocks.device), block].argmax(-1)
 
 
 def _in_blocks(scores: Tensor, filler: float) -> Tensor:

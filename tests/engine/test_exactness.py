@@ -132,3 +132,13 @@ def test_a_peft_adapter_is_in_force():
     assert_plain(model, steerings, requests, engine.run(steerings, requests))
     with model.disable_adapter():
         assert_plain(model, steerings, requests, engine.run(steerings, requests))
+
+
+@pytest.mark.parametrize("vocabulary", [259, 512])
+def test_of_tied_tokens_only_the_one_that_greedy_decoding_takes_is_greedy(vocabulary):
+    """Ties are common in bfloat16. Here the last norm overflows, which leaves every logit at zero."""
+    engine, steerings = Engine(tiny_model("llama", vocab_size=vocabulary)), [vector_steering(1, size=1e25)]
+    requests = [Generation((5, 6), Decoding(1)), *(Likelihood((5, 6), (token,)) for token in (0, 1, 257))]
+    ((generated, *scored),) = engine.run(steerings, requests)
+    assert generated == (0,)
+    assert [greedy for _, greedy in scored] == [True, False, False]
