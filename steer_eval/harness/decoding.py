@@ -37,18 +37,18 @@ def decoding_of(lm: HFLM, generation_kwargs: dict[str, Any]) -> Decoding:
         name: value for name, value in lm.model.generation_config.to_dict().items() if value is not None
     }
     settings = {**defaults, **checkpoint, "temperature": 0.0, **asked}
-    others = [
-        name
+    others = {
+        name: settings[name]
         for name in settings.keys() & known.keys() - _REPRODUCED - _WITHOUT_EFFECT
         if settings[name] not in (None, defaults.get(name))
-    ]
+    }
     eos = settings.get("eos_token_id")
     return Decoding(
         max_new_tokens=new_tokens,
         eos=() if eos is None else tuple(eos) if isinstance(eos, list) else (eos,),
         stop=tuple(stop),
         repetition_penalty=float(settings["repetition_penalty"] or 1),
-        beyond_engine=json.dumps(asked, sort_keys=True) if others or "max_length" in asked else "",
+        beyond_engine=json.dumps(asked | others, sort_keys=True) if others or "max_length" in asked else "",
         **(_sampling(settings) if settings["do_sample"] else {}),
     )
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from steer_eval.steering.hooks import applied
 from steer_eval.steering.steering import Steering
 
 _MOST_ROWS = 64
+# In a batch, these count or read the padding; and with beams lm-eval stops all rows on the first rows' text.
+_DEPEND_ON_BATCH = ("num_beams", "max_length", "min_length", "no_repeat_ngram_size")
 
 
 def answer_in_batches(
@@ -30,9 +33,7 @@ def answer_in_batches(
     alike: dict[tuple[Decoding | None, int | None], list[int]] = defaultdict(list)
     for index, request in sorted(requests.items(), key=lambda pair: -len(pair[1].input.tokens)):
         if isinstance(request, Generation):
-            # transformers draws for a whole batch at once, so a mode that it samples goes row by row.
-            alone = request.decoding.beyond_engine and request.decoding.temperature
-            alike[request.decoding, index if alone else None].append(index)
+            alike[request.decoding, index if _goes_alone(request.decoding) else None].append(index)
         else:
             alike[None, request.input.prompt if by_position else None].append(index)
 
@@ -46,6 +47,13 @@ def answer_in_batches(
             batch: list[Any] = [requests[index] for index in indices]
             answers = (_likelihoods if decoding is None else _generations)(lm, steering, batch)
             yield list(zip(indices, answers, strict=True))
+
+
+def _goes_alone(decoding: Decoding) -> bool:
+    """Whether other rows would change the output. transformers also draws for a whole batch at once."""
+    if not decoding.beyond_engine:
+        return False
+    return bool(decoding.temperature) or any(map(json.loads(decoding.beyond_engine).get, _DEPEND_ON_BATCH))
 
 
 def _likelihoods(lm: HFLM, steering: Steering | None, requests: Sequence[Likelihood]) -> list[Answer]:
@@ -71,7 +79,7 @@ def _generations(lm: HFLM, steering: Steering | None, requests: Sequence[Generat
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens.clamp_min(0)[:, None], 0.0)
 
     chosen_here = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": list(decoding.eos) or None}
-    settings = json.loads(decoding.beyond_engine) if decoding.beyond_engine else chosen_here
+    settings: Any = json.loads(decoding.beyond_engine) if decoding.beyond_engine else chosen_here
     torch_seed = torch.initial_seed()
     with applied(lm.model, steering, prompt_length=width):
         try:
@@ -87,6 +95,8 @@ def _generations(lm: HFLM, steering: Steering | None, requests: Sequence[Generat
             # The run's seed is read from here.
             torch.manual_seed(torch_seed)
 
+    if "max_length" in settings:
+        decoding = replace(decoding, max_new_tokens=settings["max_length"] - width)
     stopper, answers = Stopper(decoding, lm.tokenizer), []
     rows = output[:: len(output) // len(requests), width:].tolist()
     for tokens, overflowed in zip(rows, torch.stack(overflows, dim=1).tolist(), strict=True):
