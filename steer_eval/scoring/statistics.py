@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from steer_eval.errors import SteerEvalError
+from steer_eval.scoring.answers import rate
 from steer_eval.scoring.corpus import CorpusMetric
 
 _Z = 1.959964
@@ -54,9 +55,14 @@ class Scores:
     def is_mean(self) -> bool:
         return self.aggregate is None and None not in self.values
 
-    @property
-    def is_binary(self) -> bool:
-        return self.is_mean and all(value in (0, 1) for value in self.values)
+    @cached_property
+    def tallies(self) -> np.ndarray | None:
+        """For a rate, each example's [hit, counted]; None for any other metric."""
+        if self.aggregate is rate:
+            return np.array([value or (0, 0) for value in self.values], dtype=float)
+        if self.aggregate is None and all(value in (0, 1, None) for value in self.values):
+            return np.array([(value or 0, value is not None) for value in self.values], dtype=float)
+        return None
 
     def weighted(self, counts: np.ndarray) -> np.ndarray:
         """The metric for each row of `counts`, which says how often each example is taken."""
@@ -96,27 +102,29 @@ def weighted_sum(terms: Sequence[tuple[float, Scores]]) -> Scores:
 
 def interval(scores: Scores) -> Estimate:
     """Wilson's interval for a rate, Student's for another mean, else the percentile bootstrap."""
-    n, value = len(scores), scores.value
-    if scores.is_binary:
+    value = scores.value
+    if scores.tallies is not None and (n := int(scores.tallies[:, 1].sum())):
         centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
         half = _Z * math.sqrt(value * (1 - value) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
         return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)))
     if scores.is_mean:
         return Estimate(value, *_student(scores.contributions()))
-    return Estimate(value, *_percentiles(scores.weighted(_resampled(n)), n))
+    return Estimate(value, *_percentiles(scores.weighted(_resampled(len(scores))), len(scores)))
 
 
 def paired(a: Scores, b: Scores) -> Difference:
     """a − b on the same examples, in the same order.
 
-    For rates: the interval of Agresti and Min (2005) and McNemar's exact test. Otherwise Student's
-    interval or the paired bootstrap, and a test that swaps the two sides of each example at random.
+    For rates: the interval of Agresti and Min (2005) and McNemar's exact test. Otherwise an adjusted
+    Wald interval (rates that leave examples out), Student's or the paired bootstrap, and a test that swaps
+    the two sides of each example at random.
     """
     n, value = len(a), a.value - b.value
     if len(b) != n:
         raise SteerEvalError(f"a paired comparison needs the same examples, not {n} and {len(b)}")
-    if a.is_binary and b.is_binary:
-        changes = a.contributions() - b.contributions()
+    rates = None if a.tallies is None or b.tallies is None else np.stack([a.tallies, b.tallies])
+    if rates is not None and rates[..., 1].all():
+        changes = rates[0, :, 0] - rates[1, :, 0]
         wins, losses = int((changes > 0).sum()), int((changes < 0).sum())
         centre = (wins - losses) / (n + 2)
         half = _Z * math.sqrt(wins + losses + 1 - (wins - losses) ** 2 / (n + 2)) / (n + 2)
@@ -125,7 +133,9 @@ def paired(a: Scores, b: Scores) -> Difference:
             value, max(-1.0, min(value, centre - half)), min(1.0, max(value, centre + half)), float(p)
         )
 
-    if a.is_mean and b.is_mean:
+    if rates is not None and math.isfinite(value):
+        low, high = _adjusted_wald(rates, value)
+    elif a.is_mean and b.is_mean:
         low, high = _student(a.contributions() - b.contributions())
     else:
         counts = _resampled(n)
@@ -140,6 +150,19 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(p))
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)))
     return adjusted.tolist()
+
+
+def _adjusted_wald(rates: np.ndarray, value: float) -> tuple[float, float]:
+    """From tallies [side, example, 2]. A bootstrap would take two hits out of two for a certainty.
+
+    One win and one loss are added: that is the interval of Bonett and Price (2012) where both sides count
+    the same examples, and close to that of Agresti and Caffo (2000) where they count different ones.
+    """
+    hits, counted = np.concatenate([rates, [[(1, 1), (0, 1)], [(0, 1), (1, 1)]]], axis=1).T
+    shares = hits.sum(axis=0) / counted.sum(axis=0)
+    influence = (hits - shares * counted) / counted.sum(axis=0)
+    centre, half = shares[0] - shares[1], _Z * np.linalg.norm(influence[:, 0] - influence[:, 1])
+    return float(max(-1, min(value, centre - half))), float(min(1, max(value, centre + half)))
 
 
 def _student(values: np.ndarray) -> tuple[float, float]:

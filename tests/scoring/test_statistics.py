@@ -4,6 +4,7 @@ import sacrebleu
 from scipy import stats
 
 from steer_eval.scoring import translation
+from steer_eval.scoring.answers import counted_if, rate
 from steer_eval.scoring.statistics import Scores, holm, interval, paired, weighted_sum
 
 
@@ -58,3 +59,34 @@ def test_with_no_difference_few_comparisons_are_significant(aggregate):
 
 def test_holm_on_a_worked_example():
     assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+
+
+def among(outcomes):
+    """A rate over the examples that are not None, as MLQA's filtered accuracy is."""
+    return Scores(tuple(counted_if(outcome is not None, outcome) for outcome in outcomes), rate)
+
+
+@pytest.mark.parametrize("form", [among, lambda outcomes: Scores(tuple(outcomes))])
+def test_a_rate_over_few_of_the_examples_is_as_uncertain_as_they_are_few(form):
+    few, many = form([1, 1] + [None] * 98), form([0, 1] * 50)
+    expected = stats.binomtest(2, 2).proportion_ci(method="wilson")
+    assert (interval(few).low, interval(few).high) == pytest.approx(tuple(expected), abs=1e-6)
+    assert paired(many, few).low < -0.5 < 0 < paired(many, few).high
+    nothing = form([None] * 100)
+    assert np.isnan([interval(nothing).low, paired(many, nothing).low, paired(many, nothing).p]).all()
+
+
+def test_a_rate_that_counts_every_example_is_a_plain_rate():
+    a, b = [1] * 9 + [0] + [1] * 10, [0] * 9 + [1] + [1] * 10
+    assert paired(among(a), among(b)) == paired(scores(a), scores(b))
+
+
+@pytest.mark.parametrize("counted", [0.05, 0.5, 0.95])
+def test_the_difference_of_two_partial_rates_is_covered(counted):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        right = random.random(60) < 0.3
+        a, b = (among(np.where(random.random(60) < share, right, None)) for share in (0.9, counted))
+        if np.isfinite((found := paired(a, b)).value):
+            covered.append(found.low <= 0 <= found.high)
+    assert np.mean(covered) >= 0.92
