@@ -30,7 +30,11 @@ def objective_scores(prepared: Prepared, result: Result, objective: str = "defau
     if objective == "default" and translation:
         return _clean_translation(scores("clean_lang_acc,first_line"), scores("chrf,first_line"))
     key = primary_metric(result, task) if objective == "default" else _full_key(objective, keys)
-    return scores(key) if higher_is_better(result, task, key) else weighted_sum([(-1, scores(key))])
+    found = scores(key)
+    if objective == "default" and None in found.values:
+        # Which metric comes first would change with the examples, from one round of a race to the next.
+        raise SteerEvalError(f"{task} gives {key} on only some examples; name a metric as the objective")
+    return found if higher_is_better(result, task, key) else weighted_sum([(-1, found)])
 
 
 def _clean_translation(clean: Scores, chrf: Scores) -> Scores:

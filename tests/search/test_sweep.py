@@ -1,17 +1,19 @@
 import json
 
+import datasets
 import pytest
 import sacrebleu
 import torch
 from typer.testing import CliRunner
 
-from steer_eval import SteeredHF, SteerEvalError, Steering, evaluate
+from steer_eval import SteeredHF, SteerEvalError, Steering, evaluate, prepare
 from steer_eval.cli.main import app
 from steer_eval.harness.options import TaskOptions
 from steer_eval.harness.splits import prepare_split
 from steer_eval.search.candidates import gather_candidates
 from steer_eval.search.objective import objective_scores
 from steer_eval.search.options import CandidateOptions, SweepOptions
+from steer_eval.search.selection import rank_candidates
 from steer_eval.search.sweep import sweep
 from tests.reference import vector_steering
 from tests.saes import tiny_sae_folder
@@ -92,6 +94,23 @@ def test_the_default_objective_gives_nothing_for_loops_or_one_word(lm, monkeypat
     assert paper == pytest.approx(75 + sacrebleu.corpus_bleu(outputs, [references]).score)
     with pytest.raises(SteerEvalError, match="ambiguous"):
         objective_scores(prepared, result, "bleu")
+
+
+def test_a_race_never_mixes_the_metrics_of_a_task_that_has_one_for_each_kind_of_example(lm, user_tasks):
+    task = {
+        "task": "kinds",
+        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_dict({"kind": list("ab" * 8)})},
+        "test_split": "test",
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "kind",
+        "process_results": lambda doc, _: {doc["kind"]: ord(doc["kind"])},
+        "metric_list": [{"metric": kind, "aggregation": "mean", "higher_is_better": True} for kind in "ab"],
+    }
+    prepared = prepare(lm, [task], task_manager=user_tasks)
+    with pytest.raises(SteerEvalError, match="only some examples; name a metric"):
+        rank_candidates(prepared, CANDIDATES[:2])
+    assert rank_candidates(prepared, CANDIDATES[:2], "a")[0].score == ord("a")
 
 
 def test_candidates_multiply_by_strengths_and_layers(tmp_path):
