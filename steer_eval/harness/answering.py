@@ -1,5 +1,6 @@
 """Get every steering's answers to some calls: from the store where it has them, else from the model."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from steer_eval.errors import SteerEvalError
 from steer_eval.harness.calls import Call
 from steer_eval.harness.store import AnswerStore, request_key
 from steer_eval.steering.steering import Steering
+
+logger = logging.getLogger(__name__)
 
 Outcome = TypeVar("Outcome")
 Compute = Callable[[Sequence[Steering | None], Sequence[Request], OnAnswers], None]
@@ -45,6 +48,7 @@ def respond(
     store: AnswerStore | None = None,
 ) -> Iterator[Responses | SteeringFailed]:
     """Each steering's responses, or its failure. All are computed before the first is given."""
+    warned = False
     for steering, answers in zip(
         steerings, _answers(compute, steerings, calls, on_count, store), strict=True
     ):
@@ -53,6 +57,12 @@ def respond(
         else:
             pairs = list(zip(calls, answers, strict=True))
             touched = sum(call.touched(steering, given) for call, given in pairs)
+            if steering and steering.positions == "prompt" and calls and not touched and not warned:
+                warned = True
+                logger.warning(
+                    "positions=prompt edits nothing here, so these results are unsteered: rolling "
+                    "likelihood, and a prompt of one token, have generated positions only"
+                )
             yield Responses([call.response(lm, given) for call, given in pairs], touched)
 
 
