@@ -4,12 +4,14 @@ import copy
 import inspect
 import json
 import os
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lm_eval import simple_evaluate
 from lm_eval.utils import simple_parse_args_string
@@ -24,6 +26,11 @@ _DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(simple_evaluate).parameters.items()
     if name not in ("model", "tasks")
+}
+_SEEDERS: dict[str, Any] = {
+    "random_seed": random.seed,
+    "numpy_random_seed": np.random.seed,
+    "torch_random_seed": torch.manual_seed,
 }
 
 
@@ -77,8 +84,7 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
     model_args = given["model_args"] or {}
     model_args = simple_parse_args_string(model_args) if isinstance(model_args, str) else model_args
     manager = manager_for(tasks, {**model_args, **(given["metadata"] or {})}, given["task_manager"])
-    loaded = manager.load(tasks)
-    manager.load = lambda _: loaded
+    loaded = load_once(manager, tasks, given)
     for name in (given["samples"] or {}).keys() - loaded["tasks"].keys():
         raise SteerEvalError(f"samples names {name!r}, which is not among the tasks")
 
@@ -91,6 +97,16 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
     with suppress(_RequestsBuilt):
         simple_evaluate(model=builder, tasks=tasks, **given | {"task_manager": manager, "use_cache": None})
     return Prepared(lm, loaded, given, torch.initial_seed())
+
+
+def load_once(manager: Any, tasks: Sequence[Any], seeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Load `tasks`, which `manager` then keeps. Some draw as they load, so seed first, as lm-eval does."""
+    for name, seed in _SEEDERS.items():
+        if seeds[name] is not None:
+            seed(seeds[name])
+    loaded = manager.load(tasks)
+    manager.load = lambda _: loaded
+    return loaded
 
 
 def _sorted_samples(samples: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from steer_eval.data.splits import check_split, partition
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.catalogue import manager_for
-from steer_eval.harness.evaluation import prepare
+from steer_eval.harness.evaluation import load_once, prepare
 from steer_eval.harness.model import SteeredHF
 from steer_eval.harness.options import TaskOptions, as_settings
 from steer_eval.harness.prepared import Prepared
@@ -31,8 +31,10 @@ def prepare_split(
         raise SteerEvalError("metadata: the split is chosen by this command's own options")
     metadata["split"] = check_split(split)
     manager = manager_for([task], metadata, include_path=options.include_path)
-    loaded = manager.load([task])
-    manager.load = lambda _: loaded
+    seeds: dict[str, Any] = dict.fromkeys(
+        ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), options.seed
+    )
+    loaded = load_once(manager, [task], seeds)
 
     subset: dict[str, Any] = {"limit": limit}
     if not all(isinstance(each, SteerTask) for each in loaded["tasks"].values()):
@@ -46,9 +48,7 @@ def prepare_split(
         apply_chat_template=options.apply_chat_template,
         num_fewshot=options.num_fewshot,
         use_cache=cache and str(cache),
-        **dict.fromkeys(
-            ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed"), options.seed
-        ),
+        **seeds,
         **subset,
     )
 

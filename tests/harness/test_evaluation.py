@@ -2,6 +2,7 @@
 
 import pytest
 from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
 
 from steer_eval import SteeredHF, SteerEvalError, evaluate, prepare
 from steer_eval.harness.options import TaskOptions
@@ -107,3 +108,35 @@ def test_another_task_is_partitioned_into_disjoint_splits(lm, tmp_path):
 def test_bad_input_is_refused(lm, user_tasks, arguments, message):
     with pytest.raises(SteerEvalError, match=message):
         evaluate(lm, **{"steerings": [None], "tasks": ["write"], "task_manager": user_tasks, **arguments})
+
+
+def test_a_task_that_draws_its_examples_at_random_gets_the_runs_seed(lm, tmp_path):
+    (tmp_path / "drawn.py").write_text(
+        "import random, datasets, numpy\n"
+        "def docs(**_):\n"
+        "    texts = [f'{random.random()} {numpy.random.rand()}' for _ in range(20)]\n"
+        "    return {'test': datasets.Dataset.from_dict({'text': texts})}\n"
+    )
+    (tmp_path / "drawn.yaml").write_text(
+        "task: drawn\ncustom_dataset: !function drawn.docs\ntest_split: test\n"
+        "output_type: loglikelihood_rolling\ndoc_to_text: ''\ndoc_to_target: text\n"
+    )
+    arguments = {"task_manager": TaskManager(include_path=tmp_path, include_defaults=False)}
+    arguments |= {"tasks": ["drawn"], "random_seed": 1234}
+    results = simple_evaluate(model=lm, **arguments), *evaluate(lm, [None], **arguments)
+    expected, found = ([sample["target"] for sample in result["samples"]["drawn"]] for result in results)
+    assert found == expected
+
+    options = TaskOptions(include_path=tmp_path)
+    splits = [prepare_split(lm, "drawn", split, options=options) for split in ("train", "validation", "test")]
+    assert sorted(e.doc["text"] for prepared in splits for e in prepared.examples["drawn"]) == sorted(
+        expected
+    )
+
+
+def test_a_steering_that_reaches_no_position_is_flagged(lm, user_tasks, caplog):
+    steerings = [STEERINGS[0].with_positions("prompt")]
+    evaluate(lm, steerings, ["choose"], task_manager=user_tasks)
+    assert "unsteered" not in caplog.text
+    evaluate(lm, steerings, ["read"], task_manager=user_tasks)
+    assert "these results are unsteered" in caplog.text
