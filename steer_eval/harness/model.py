@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -80,12 +81,21 @@ class SteeredHF(HFLM):
             raise
         if self.backend != "causal":
             raise SteerEvalError(f"{self.name} is not a causal language model; steered_hf runs only those")
+        if self.model.device.type == "meta":
+            raise SteerEvalError(
+                "the token embeddings were offloaded, and they have to stay in memory; raise "
+                "max_memory_per_gpu or max_cpu_memory"
+            )
+        if hasattr(self, "accelerator"):
+            # `hf` divides the examples only where it sees several GPUs, and numbers processes by machine.
+            self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
 
         memory = None if memory_gb is None else int(float(memory_gb) * GIB)
         limits = Limits.for_device(self.model.device, rows, memory)
         self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
         self.steered_tokens = 0
         """Positions that this model's own steering has edited, in this process."""
+        self._steered_elsewhere = 0
         self.check(self.steering)
 
     @classmethod
@@ -167,8 +177,22 @@ class SteeredHF(HFLM):
             cache_hook.dbdict.encode_key = lambda key: prefix + key
         super().set_cache_hook(cache_hook)
 
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """lm-eval gathers each process's count of requests, and pads all to the largest with repeats.
+
+        No process waits for another's batches here, and the repeats would count as further samples.
+        """
+        return tensor if self.world_size == 1 else tensor.repeat(self.world_size)
+
+    def gather_object(self, obj: Any, dst: int = 0) -> list[Any] | None:
+        """Every process calls this at the end, even one whose answers were all cached."""
+        if (gathered := super().gather_object((obj, self.steered_tokens), dst)) is None:
+            return None
+        self._steered_elsewhere = sum(count for _, count in gathered) - self.steered_tokens
+        return [each for each, _ in gathered]
+
     def get_model_info(self) -> dict[str, Any]:
-        return self.info_under(self.steering, self.steered_tokens)
+        return self.info_under(self.steering, self.steered_tokens + self._steered_elsewhere)
 
     def info_under(self, steering: Steering | None, steered_tokens: int) -> dict[str, Any]:
         """What results record of this model under `steering`."""
@@ -230,6 +254,8 @@ def load_model(options: ModelOptions) -> SteeredHF:
 
 
 def model_arguments(options: ModelOptions) -> dict[str, Any]:
+    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise SteerEvalError("start steer-eval once, with --workers; accelerate launch is for lm_eval")
     arguments = simple_parse_args_string(options.model_args)
     if steering := [name for name in STEERING_ARGS if name in arguments]:
         raise SteerEvalError(f"model_args: {steering[0]} chooses a steering, which is this command's own job")

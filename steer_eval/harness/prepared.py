@@ -96,8 +96,9 @@ class Prepared:
                 yield outcome
                 continue
             result = self._scored(chosen, iter(outcome.values), brief)
-            if result is not None and not brief:
-                result |= run_info(self.lm, steering, outcome.touched, self.arguments)
+            touched = self.lm.gather_object(outcome.touched)
+            if touched and not brief:
+                result |= run_info(self.lm, steering, sum(touched), self.arguments)
             yield result
 
     def replay(self, responses: Sequence[Any]) -> Result:
