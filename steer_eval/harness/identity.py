@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 
 _SAMPLED = 4096
 _NOT_CONTENT = ("_name_or_path", "transformers_version")
@@ -18,10 +19,26 @@ def model_identity(model: Any) -> str:
     digest = hashlib.sha256(text.encode())
     for name, weight in model.named_parameters():
         digest.update(f"{name}{weight.dtype}{tuple(weight.shape)}".encode())
-        if weight.is_meta or type(weight.detach()) is not torch.Tensor:
-            # Offloaded, or in a quantiser's own layout: the checkpoint's name has to do.
-            digest.update(f"{model.config._name_or_path}{getattr(model.config, '_commit_hash', '')}".encode())
-        else:
-            sample = weight.detach().flatten()[:: weight.numel() // _SAMPLED | 1]
+        for tensor in _content(model, name, weight):
+            sample = tensor.flatten()[:: tensor.numel() // _SAMPLED | 1]
             digest.update(sample.cpu().float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _content(model: Any, name: str, weight: torch.Tensor) -> list[torch.Tensor]:
+    """Plain tensors that hold a weight, also where it is offloaded or in a quantiser's own layout."""
+    plain = type(weight) is torch.nn.Parameter
+    if plain and not weight.is_meta:
+        return [weight.detach()]
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    with align_module_device(module):
+        # A quantiser saves its scales beside the weight.
+        stored = [getattr(module, attribute)] if plain else module.state_dict().values()
+        return [part for value in stored for part in _unwrapped(value)]
+
+
+def _unwrapped(tensor: Any) -> list[torch.Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for key in tensor.__tensor_flatten__()[0] for part in _unwrapped(getattr(tensor, key))]
+    return [tensor.detach().as_subclass(torch.Tensor)] if isinstance(tensor, torch.Tensor) else []
