@@ -21,8 +21,15 @@ MAX_TOKENS = 256
 
 def neuron_sites(model: Any) -> list[str]:
     """Every linear map in the blocks. Each value that one puts out is a neuron."""
-    inside = {module for module in blocks(model).modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    inside = set(_linear_maps(blocks(model)))
     return [name for name, module in unwrapped(model).named_modules() if module in inside]
+
+
+def _linear_maps(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """A layer with a PEFT adapter is one map, not its base and the adapter's two halves."""
+    if isinstance(getattr(module, "base_layer", module), torch.nn.Linear | Conv1D):
+        return [module]
+    return [found for child in module.children() for found in _linear_maps(child)]
 
 
 def neuron_texts(
