@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
+from steer_eval.cli.console import err
 from steer_eval.options import Options
 
 
@@ -64,7 +65,11 @@ def with_options(function: Callable[..., None]) -> Callable[..., None]:
 
     def command(**given: Any) -> None:
         parsed = {name: group.parse(_values(group, given), "options") for name, group in groups.items()}
-        function(**parsed, **given)
+        try:
+            function(**parsed, **given)
+        except KeyboardInterrupt:
+            err.print("Interrupted. Run the same command again to finish.")
+            raise typer.Exit(130) from None
 
     flags: list[inspect.Parameter] = []
     for name, parameter in parameters.items():

@@ -46,7 +46,17 @@ class Activations:
         if not x.isfinite().all():
             raise SteerEvalError(f"{site}: the activations are not finite; try dtype bfloat16 or float32")
         self._blocks[site, pooled].append(_Block(texts, self._file.tell(), x.shape, x.dtype))
-        self._file.write(x.cpu().contiguous().view(torch.uint8).numpy().data)
+        try:
+            self._file.write(x.cpu().contiguous().view(torch.uint8).numpy().data)
+            self._file.flush()
+        except OSError as error:
+            # Closing would try the write again, and that error would take this one's place.
+            with suppress(OSError):
+                self._file.close()
+            raise SteerEvalError(
+                f"cannot keep the activations in {tempfile.gettempdir()}: {error.strerror}; free some space, "
+                "or set TMPDIR to a folder on a larger disk"
+            ) from None
 
     def _read(self, site: str, pooled: bool) -> Iterator[tuple[list[int], Tensor]]:
         for block in self._blocks[site, pooled]:

@@ -2,11 +2,12 @@
 
 import json
 import shutil
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
 
 from steer_eval.discover.options import FindOptions
 from steer_eval.errors import SteerEvalError
@@ -16,12 +17,17 @@ if TYPE_CHECKING:
     from steer_eval.steering.steering import Steering
 
 SCORES = "scores.json"
+_LOCK, _DRAFT, _FINISHED = ".unfinished.lock", ".unfinished", ".finished"
 
 
 def require_new(output: Path) -> Path:
-    """The absolute path, unless something is there already."""
+    """The absolute path, unless something is there already. What a killed run left does not count."""
     folder = output.expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if (folder / _FINISHED).is_dir():
+        _publish(folder)
+    if folder.exists() and (
+        not folder.is_dir() or {path.name for path in folder.iterdir()} - {_LOCK, _DRAFT}
+    ):
         raise SteerEvalError(f"{output} already exists and is not an empty folder; name another output")
     return folder
 
@@ -31,19 +37,34 @@ def new_folder(output: Path) -> Iterator[Path]:
     """A draft folder whose contents appear in `output` only if the block finishes."""
     folder = require_new(output)
     made = not folder.exists()
-    # Inside the folder, which may be a mount point. That also makes a second run refuse it.
-    draft = folder / f".unfinished-{uuid.uuid4().hex[:8]}"
-    draft.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Inside the folder, which may be a mount point. The system frees the lock however the process ends.
+    lock, draft = FileLock(folder / _LOCK), folder / _DRAFT
     try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise SteerEvalError(f"another run is using {output}; name another output") from None
+    try:
+        require_new(output)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
         yield draft
-    except BaseException:
-        shutil.rmtree(draft)
-        if made and not any(folder.iterdir()):
-            folder.rmdir()
-        raise
-    for path in list(draft.iterdir()):
+        draft.rename(folder / _FINISHED)
+        _publish(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        (folder / _LOCK).unlink(missing_ok=True)
+        lock.release()
+        if made:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _publish(folder: Path) -> None:
+    """If this is cut short, the next run finishes it."""
+    for path in list((folder / _FINISHED).iterdir()):
         path.rename(folder / path.name)
-    draft.rmdir()
+    (folder / _FINISHED).rmdir()
 
 
 def write_found(steerings: Sequence["Steering"], options: FindOptions, folder: Path) -> None:

@@ -63,4 +63,10 @@ class AnswerStore:
             with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
                 yield database
         except sqlite3.Error as error:
-            raise SteerEvalError(f"{self.path}: {error}. Answers stored before this are kept") from None
+            damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+            advice = (
+                "It is damaged: move it away, and its answers are computed again"
+                if damaged
+                else "Answers stored before this are kept; if the disk is full, free some space and run again"
+            )
+            raise SteerEvalError(f"{self.path}: {error}. {advice}") from None

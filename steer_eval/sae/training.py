@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from steer_eval.errors import SteerEvalError
@@ -96,5 +97,8 @@ def train_sae(
     # TopK commutes with scaling, so only the biases carry the scale and the decoder rows stay unit length.
     sae.b_enc.data /= scale
     sae.b_dec.data /= scale
-    sae.save_inference_model(folder)
+    try:
+        sae.save_inference_model(folder)
+    except (OSError, SafetensorError) as error:
+        raise SteerEvalError(f"cannot write {folder}: {error}") from None
     return _quality(sae, held_out)
