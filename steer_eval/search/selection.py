@@ -1,7 +1,7 @@
 """Rank candidates on a prepared task, by racing them or on every example."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,8 @@ from steer_eval.scoring.statistics import Scores
 from steer_eval.search.objective import objective_scores, only_task
 from steer_eval.search.racing import round_sizes, survivors
 from steer_eval.steering.steering import Steering
+
+MOST_UNSCORED = 0.1
 
 
 class NoScore(SteerEvalError):
@@ -44,6 +46,22 @@ class Standing:
             key: self.metrics[key] + scores for key, scores in later.metrics.items() if key in self.metrics
         }
         return Standing(self.steering, self.objective + later.objective, metrics)
+
+
+def unscored(metrics: Mapping[str, Scores]) -> str | None:
+    """Says so if a judge or formatter gave no verdict on too many answers to choose by the rest."""
+    for key, scores in metrics.items():
+        role, found, _ = key.partition("_missing_rate")
+        if found and scores.value > MOST_UNSCORED:
+            return f"the {role} left {scores.value:.0%} of a steering's answers unscored"
+    return None
+
+
+def require_scored(metrics: Mapping[str, Scores]) -> None:
+    if cause := unscored(metrics):
+        raise SteerEvalError(
+            f"{cause}. Finished work and the model's answers are kept; run again when it works"
+        )
 
 
 def score_candidates(
@@ -103,7 +121,8 @@ def rank_candidates(
         if failed and not math.isnan(ranked[0].score):
             return rank_candidates(prepared, others, objective, race, keep, on_progress) + failed
     if math.isnan(ranked[0].score):
-        raise NoScore(f"no candidate has a score on {task}: {ranked[0].failure or 'it is undefined'}")
+        cause = ranked[0].failure or unscored(ranked[0].metrics) or "it is undefined"
+        raise NoScore(f"no candidate has a score on {task}: {cause}")
     return ranked
 
 

@@ -17,7 +17,7 @@ from steer_eval.scoring.statistics import Difference, Estimate, interval, paired
 from steer_eval.search.candidates import gather_candidates, layers_of
 from steer_eval.search.objective import only_task
 from steer_eval.search.options import CandidateOptions, SweepOptions
-from steer_eval.search.selection import Standing, rank_candidates
+from steer_eval.search.selection import Standing, rank_candidates, require_scored
 from steer_eval.steering.steering import Steering
 from steer_eval.userfiles import write_atomic
 
@@ -65,11 +65,15 @@ def sweep(
     standings = rank_candidates(
         choosing, candidates, options.objective, not options.exhaustive, 1, on_progress
     )
+    for standing in standings:
+        if standing.examples == len(choosing):
+            require_scored(standing.metrics)
     winner = standings[0].steering
     steered, unsteered = testing.evaluate([winner, None], on_progress=on_progress)
     held_out = {}
     for key in metric_keys(steered, task):
         a, b = (testing.scores(result, task, key) for result in (steered, unsteered))
+        require_scored({key: a + b})
         held_out[key] = Comparison(interval(b), interval(a), paired(a, b))
 
     record = {

@@ -250,7 +250,7 @@ def test_trials_are_not_stored_while_the_formatter_is_down(tiny_folder, saes, se
         "tuning.reference=null",
     )
     server.script = lambda request: failure(400) if "Valid choices" in request.text else chat(request)
-    with pytest.raises(SteerEvalError, match="formatter left 100% of a trial's answers unscored"):
+    with pytest.raises(SteerEvalError, match="formatter left 100% of a steering's answers unscored"):
         run_study(config, tmp_path)
     server.script = chat
     assert [trial.state for trial in run_study(config, tmp_path).tunings[0].trials] == ["complete"] * 4

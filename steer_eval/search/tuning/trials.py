@@ -9,14 +9,12 @@ from typing import Any
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from steer_eval.errors import SteerEvalError
 from steer_eval.harness.prepared import Prepared
 from steer_eval.search.objective import only_task
-from steer_eval.search.selection import Standing, score_candidates
+from steer_eval.search.selection import Standing, require_scored, score_candidates
 from steer_eval.search.tuning.options import SearchOptions
 from steer_eval.search.tuning.space import Space
 
-MOST_UNSCORED = 0.1
 Weights = Mapping[str, float]
 ShouldPrune = Callable[[int, int, float], bool]
 """Given a trial's place among those being scored, the examples it has seen, and its score on them."""
@@ -76,7 +74,8 @@ def run_trials(
         steerings = [standings[i].steering for i in live]
         scored = score_candidates(training.prepared, steerings, options.objective, training.places[seen:size])
         for i, later in zip(live, scored, strict=True):
-            _require_scored(later)
+            # A trial is stored for good, so one whose judge or formatter went away must not be.
+            require_scored(later.metrics)
             standings[i] = standings[i].followed_by(later)
             if not math.isfinite(score := standings[i].score):
                 continue
@@ -108,14 +107,3 @@ def run_trials(
         )
 
     return [finished(i) for i in range(len(weights))]
-
-
-def _require_scored(standing: Standing) -> None:
-    """A trial is stored for good, so one whose judge or formatter went away must not be."""
-    for key, scores in standing.metrics.items():
-        role, found, _ = key.partition("_missing_rate")
-        if found and scores.value > MOST_UNSCORED:
-            raise SteerEvalError(
-                f"the {role} left {scores.value:.0%} of a trial's answers unscored. Finished trials and the "
-                "model's answers are kept; run again when it works"
-            )
