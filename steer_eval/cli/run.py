@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from steer_eval.cli.console import out, progress_bars, table
+from steer_eval.search.workers.options import WorkerOptions
 from steer_eval.study.config import read_config
 from steer_eval.study.options import StudyOptions
 from steer_eval.study.record import Interval, Row, Study
@@ -25,6 +26,7 @@ Overrides = Annotated[
 
 def run(
     config: Annotated[Path, typer.Argument(help="The study's YAML file.")],
+    workers: WorkerOptions,
     output: Annotated[
         Path | None, typer.Option(help="The study's folder. A rerun continues from it. Default: runs/NAME.")
     ] = None,
@@ -35,7 +37,9 @@ def run(
     ] = False,
 ) -> None:
     """Run a whole study from a config, and write its leaderboard and page."""
-    options = read_config(config, overrides or ())
+    options = read_config(config, overrides or ()).model_copy(
+        update=workers.model_dump(exclude_defaults=True)
+    )
     if dry_run:
         from steer_eval.study.runner import check_study
 

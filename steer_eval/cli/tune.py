@@ -7,6 +7,7 @@ import typer
 
 from steer_eval.cli.run import run_and_report, show_files, show_rows
 from steer_eval.options import ModelOptions
+from steer_eval.search.workers.options import WorkerOptions
 from steer_eval.study.config import config_from
 from steer_eval.study.tuning_options import TuningOptions
 
@@ -15,6 +16,7 @@ def tune(
     model: ModelOptions,
     sae: Annotated[str, typer.Option(help="A sae-lens release, a folder with one SAE, or a folder of such.")],
     options: TuningOptions,
+    workers: WorkerOptions,
     sae_id: Annotated[str | None, typer.Option(help="Settles a release with several SAEs a layer.")] = None,
     side_effects: Annotated[bool, typer.Option(help="Also measure the change in perplexity.")] = True,
     output: Annotated[Path, typer.Option(help="The study's folder. A rerun continues from it.")] = Path(
@@ -24,6 +26,7 @@ def tune(
     """Tune the weights of SAE features on a task, and test them beside controls."""
     values = {
         **model.model_dump(),
+        **workers.model_dump(),
         "name": "tuning",
         "seed": options.seed,
         "corpus": options.corpus,

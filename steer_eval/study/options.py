@@ -8,6 +8,7 @@ from steer_eval.discover.options import TrainOptions
 from steer_eval.harness.options import TaskOptions
 from steer_eval.llm.options import ChatOptions
 from steer_eval.options import ModelOptions, Options
+from steer_eval.search.workers.options import WorkerOptions
 from steer_eval.study.language_options import LanguageOptions
 from steer_eval.study.tuning_options import TuningOptions
 
@@ -49,7 +50,7 @@ class SideEffectOptions(TaskOptions):
         return [value] if isinstance(value, str) else value
 
 
-class StudyOptions(ModelOptions):
+class StudyOptions(WorkerOptions, ModelOptions):
     """A whole study."""
 
     name: str = Field(pattern=r"^\w[\w .+()-]*$", max_length=100)

@@ -21,7 +21,7 @@ def lm_eval_command(run: Run, evaluation: Evaluation, steering_file: str | None)
     flags = {
         "model": "steered_hf",
         "model_args": model_args,
-        "device": run.lm.device,
+        "device": (run.lm.workers or run.lm).device,
         "tasks": evaluation.task,
         "include_path": options.include_path,
         "metadata": given["metadata"],

@@ -1,6 +1,7 @@
 """Check and run a whole study."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 from lm_eval.utils import simple_parse_args_string
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.harness.model import load_model
 from steer_eval.harness.options import as_settings
 from steer_eval.progress import OnProgress, silent
 from steer_eval.redaction import without_secrets
+from steer_eval.search.workers.options import WorkerOptions
+from steer_eval.search.workers.start import running_model
 from steer_eval.study.comparisons import with_comparisons
 from steer_eval.study.context import Run
 from steer_eval.study.folder import locked, publish
@@ -58,9 +60,11 @@ def run_study(
     on_progress("Checking the config and data", 0, 1)
     plan = check_study(config, offline=False)
     on_progress("Checking the config and data", 1, 1)
-    with locked(folder):
+    with locked(folder), ExitStack() as loaded:
         on_progress("Loading the model and tasks", 0, len(plan.work))
-        run = Run(config, folder, load_model(config), on_progress)
+        run = Run(
+            config, folder, loaded.enter_context(running_model(config, config, on_progress)), on_progress
+        )
         for done, work in enumerate(plan.work, 1):
             run.prepared(work.evaluation)
             on_progress("Loading the model and tasks", done, len(plan.work))
@@ -70,10 +74,12 @@ def run_study(
         notes = [note for part in parts for note in part.notes]
         if config.corpus == "sample":
             notes.append("The parallel text is steer-eval's small model-written sample, not FLORES.")
+        # Where the model ran is no part of a result, so a rerun with other workers changes nothing.
+        recorded = config.model_dump(mode="json", exclude_unset=True, exclude=set(WorkerOptions.model_fields))
         study = Study(
             name=config.name,
             model=run.lm.name,
-            config=without_secrets(_spelt_out(config.model_dump(mode="json", exclude_unset=True))),
+            config=without_secrets(_spelt_out(recorded)),
             versions={package: version(package) for package in _PACKAGES},
             seed=config.seed,
             rows=tuple(rows),

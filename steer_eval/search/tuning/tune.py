@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from optuna.trial import FrozenTrial, TrialState
 
 from steer_eval.errors import SteerEvalError
+from steer_eval.harness.delegation import on_model
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.encoder import content_hash
 from steer_eval.search.tuning.choices import NotLikelihood, Question, questions
@@ -19,7 +21,7 @@ from steer_eval.search.tuning.options import SearchOptions
 from steer_eval.search.tuning.space import Space
 from steer_eval.search.tuning.storage import open_study
 from steer_eval.search.tuning.tpe import run_tpe
-from steer_eval.search.tuning.trials import Training, run_trials
+from steer_eval.search.tuning.trials import Training, Weights, run_trials
 from steer_eval.steering.steering import Steering
 
 FORMAT = 1
@@ -78,7 +80,7 @@ def tune(
         if len(stored.trials) < wanted:
             on_trials(len(stored.trials))
         if len(stored.trials) < first:
-            found = descend(lm.engine, space, asked, options, partial(on_progress, f"{step}: gradient steps"))
+            found = _descend(lm, space, asked, options, f"{step}: gradient steps", on_progress)
             for weights in itertools.islice(found, len(stored.trials), None):
                 stored.add(*run_trials(training, space, [weights], options, "gradient"))
                 on_trials(len(stored.trials))
@@ -87,12 +89,25 @@ def tune(
         return Tuned(name, optimiser, space, tuple(stored.trials[:wanted]))
 
 
+def _descend(
+    lm: Any, space: Space, asked: list[Question], options: SearchOptions, step: str, on_progress: OnProgress
+) -> Iterable[Weights]:
+    """Each step needs the one before, so with workers one of them takes all the steps."""
+
+    def epochs(own: Any, report: OnProgress) -> Iterable[Weights]:
+        return descend(own.engine, space, asked, options, partial(report, step))
+
+    if lm.workers:
+        return on_model(lm, lambda own, report: list(epochs(own, report)), on_progress)
+    return epochs(lm, on_progress)
+
+
 def _optimiser(training: Training, space: Space, options: SearchOptions) -> tuple[str, list[Question]]:
     """The optimiser, and what gradients are taken on if it takes any."""
     if options.optimiser == "tpe":
         return "tpe", []
     try:
-        if not training.prepared.lm.engine.can_steer(space.unit):
+        if not on_model(training.prepared.lm, lambda lm, _: lm.engine.can_steer(space.unit)):
             raise NotLikelihood("the engine cannot run this model with these features")
         asked = questions(training, options.objective)
     except NotLikelihood as reason:
