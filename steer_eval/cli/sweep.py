@@ -32,7 +32,13 @@ def sweep(
     with progress_bars() as on_progress, running_model(model, workers, on_progress) as lm:
         found = search.sweep(lm, candidates, options, output, task_options, on_progress)
 
-    ranking = table(f"Chosen on {options.select_split}", "candidate", "layers", "examples", "objective")
+    ranking = table(
+        f"Chosen on {options.select_split}, by {found.objective}",
+        "candidate",
+        "layers",
+        "examples",
+        "objective",
+    )
     for standing in found.standings[:_SHOWN]:
         if steering := standing.steering:
             layers = layers_of(steering)

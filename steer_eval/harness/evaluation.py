@@ -48,7 +48,8 @@ def evaluate(
     """
     if isinstance(steerings, Steering | str) or steerings is None:
         raise SteerEvalError("evaluate takes a list of steerings, such as [steering, None]")
-    key = _reuse_key(tasks, arguments)
+    _require_model(lm)
+    key = _reuse_key(lm, tasks, arguments)
     last_key, prepared = getattr(lm, "last_prepared", (None, None))
     if key is None or key != last_key or prepared is None:
         prepared = prepare(lm, tasks, **arguments)
@@ -69,8 +70,7 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
 
     With `use_cache=PATH`, each answer is stored in `PATH.answers.sqlite` and never computed again.
     """
-    if not isinstance(lm, SteeredHF):
-        raise SteerEvalError(f"the model must be a steer_eval.SteeredHF, not {type(lm).__name__}")
+    _require_model(lm)
     for name in arguments.keys() - _DEFAULTS.keys():
         raise SteerEvalError(f"there is no argument {name!r}{did_you_mean(name, _DEFAULTS)}")
     tasks = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
@@ -78,6 +78,9 @@ def prepare(lm: SteeredHF, tasks: Sequence[Any] | str, **arguments: Any) -> Prep
     given["samples"] = _sorted_samples(given["samples"])
     if isinstance(given["gen_kwargs"], str):
         given["gen_kwargs"] = simple_parse_args_string(given["gen_kwargs"])
+    if given["samples"]:
+        # lm-eval's cache of prompts does not know which examples it holds.
+        given["cache_requests"] = False
     if given["limit"] is not None and not given["limit"] > 0:
         raise SteerEvalError(f"limit must be above 0, not {given['limit']}")
 
@@ -109,6 +112,11 @@ def load_once(manager: Any, tasks: Sequence[Any], seeds: Mapping[str, Any]) -> d
     return loaded
 
 
+def _require_model(lm: object) -> None:
+    if not isinstance(lm, SteeredHF):
+        raise SteerEvalError(f"the model must be a steer_eval.SteeredHF, not {type(lm).__name__}")
+
+
 def _sorted_samples(samples: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]] | None:
     """lm-eval mislabels unsorted indices, and reads an empty list as every example."""
     for task, indices in (samples or {}).items():
@@ -119,7 +127,7 @@ def _sorted_samples(samples: Mapping[str, Sequence[int]] | None) -> dict[str, li
     )
 
 
-def _reuse_key(tasks: Sequence[Any] | str, arguments: Mapping[str, Any]) -> str | None:
+def _reuse_key(lm: SteeredHF, tasks: Sequence[Any] | str, arguments: Mapping[str, Any]) -> str | None:
     """None where an argument is an object, or names a file or folder, that could change between calls."""
     names = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
     mentioned = [*names, *(arguments.get("metadata") or {}).values()]
@@ -129,6 +137,8 @@ def _reuse_key(tasks: Sequence[Any] | str, arguments: Mapping[str, Any]) -> str 
     ):
         return None
     try:
-        return json.dumps([names, arguments, os.environ.get("STEER_EVAL_DATA")], sort_keys=True)
+        tokenizing = [id(lm.tokenizer), lm.tokenizer.chat_template, lm.chat_template_args, lm.add_bos_token]
+        model = [*tokenizing, lm.prefix_token_id, lm.max_length, lm.model.generation_config.to_json_string()]
+        return json.dumps([model, names, arguments, os.environ.get("STEER_EVAL_DATA")], sort_keys=True)
     except TypeError:
         return None

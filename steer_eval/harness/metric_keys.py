@@ -11,7 +11,8 @@ def metric_keys(result: Mapping[str, Any], task: str) -> list[str]:
 
 def primary_metric(result: Mapping[str, Any], task: str) -> str:
     """The metric that the task's YAML names as `primary_metric`, else its first."""
-    return result["configs"][task].get("metadata", {}).get("primary_metric") or metric_keys(result, task)[0]
+    named, keys = result["configs"][task].get("metadata", {}).get("primary_metric"), metric_keys(result, task)
+    return next((key for key in keys if not named or named in (key, key.partition(",")[0])), named)
 
 
 def higher_is_better(result: Mapping[str, Any], task: str, key: str) -> bool:

@@ -14,6 +14,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
+from sqlitedict import SqliteDict
 from tqdm import tqdm
 
 from steer_eval.engine.engine import Engine
@@ -38,6 +39,16 @@ logger = logging.getLogger(__name__)
 
 _VERSION = version("steer-eval")
 _ARGUMENTS = (*STEERING_ARGS, "memory_gb", *inspect.signature(HFLM.__init__).parameters)
+
+
+class _Unused(SqliteDict):
+    """lm-eval's cache, which now finds nothing and keeps nothing."""
+
+    def __contains__(self, key: object) -> bool:
+        return False
+
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
 
 
 class SteeredHF(HFLM):
@@ -94,7 +105,7 @@ class SteeredHF(HFLM):
         limits = Limits.for_device(self.model.device, rows, memory)
         self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
         self.steered_tokens = 0
-        """Positions that this model's own steering has edited, in this process."""
+        """Positions that this model's own steering has edited in this run and process."""
         self._steered_elsewhere = 0
         self.check(self.steering)
 
@@ -171,10 +182,9 @@ class SteeredHF(HFLM):
         return self._respond("generate_until", requests, disable_tqdm)
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        """lm-eval's keys hold the request alone, so runs that share a cache would share answers."""
+        """lm-eval's keys hold the request's text alone, so its table is left out and ours lies beside it."""
         if cache_hook.dbdict is not None:
-            prefix = f"steered_hf:{self.identity}:{self.steering.fingerprint if self.steering else ''}:"
-            cache_hook.dbdict.encode_key = lambda key: prefix + key
+            cache_hook.dbdict.__class__ = _Unused
         super().set_cache_hook(cache_hook)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -185,14 +195,17 @@ class SteeredHF(HFLM):
         return tensor if self.world_size == 1 else tensor.repeat(self.world_size)
 
     def gather_object(self, obj: Any, dst: int = 0) -> list[Any] | None:
-        """Every process calls this at the end, even one whose answers were all cached."""
+        """Every process calls this at the end."""
         if (gathered := super().gather_object((obj, self.steered_tokens), dst)) is None:
             return None
         self._steered_elsewhere = sum(count for _, count in gathered) - self.steered_tokens
         return [each for each, _ in gathered]
 
     def get_model_info(self) -> dict[str, Any]:
-        return self.info_under(self.steering, self.steered_tokens + self._steered_elsewhere)
+        """lm-eval asks at the end of each run, so the count of tokens starts again."""
+        touched = self.steered_tokens + self._steered_elsewhere
+        self.steered_tokens = self._steered_elsewhere = 0
+        return self.info_under(self.steering, touched)
 
     def info_under(self, steering: Steering | None, steered_tokens: int) -> dict[str, Any]:
         """What results record of this model under `steering`."""
@@ -216,7 +229,6 @@ class SteeredHF(HFLM):
                 bar.total = total
                 bar.update(done - bar.n)
 
-            # lm-eval's cache is written only at the end, and never holds samples; this one keeps each batch.
             cache = self.cache_hook.dbdict
             store = None if cache is None else AnswerStore(f"{cache.filename}.answers.sqlite", self.identity)
             (outcome,) = respond(self, partial(self.compute, keep=False), [self.steering], calls, show, store)

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from steer_eval.harness.answering import SteeringFailed, respond, succeeded
 from steer_eval.harness.calls import Call, calls_for
 from steer_eval.harness.metric_keys import metric_keys
 from steer_eval.harness.model import SteeredHF
+from steer_eval.harness.rescoring import for_rescoring
 from steer_eval.harness.results import run_info
 from steer_eval.harness.store import AnswerStore
 from steer_eval.progress import OnProgress, silent
@@ -45,7 +46,7 @@ class Prepared:
     ) -> None:
         self.lm, self.arguments = lm, arguments
         self.groups = loaded["groups"]
-        self.tasks = {name: _memoised(task) for name, task in loaded["tasks"].items()}
+        self.tasks = {name: for_rescoring(task) for name, task in loaded["tasks"].items()}
         self.examples = {
             name: _examples(lm, task.instances, (arguments["samples"] or {}).get(name), seed)
             for name, task in self.tasks.items()
@@ -124,7 +125,7 @@ class Prepared:
         for name, examples in chosen.items():
             task = tasks[name] = copy.copy(self.tasks[name])
             task._instances = []
-            task.doc_iterator = lambda examples=examples, **_: ((e.doc_id, e.doc) for e in examples)
+            task.doc_iterator = partial(task.documents.each, [(e.doc_id, e.doc) for e in examples])
             for example in examples:
                 for instance, repeats in zip(example.instances, example.calls, strict=True):
                     fresh = replace(instance, resps=[], filtered_resps={})
@@ -170,29 +171,3 @@ def _examples(
         Example(samples[place] if samples else place, pairs[0][0].doc, *zip(*pairs, strict=True))
         for place, pairs in by_doc.items()
     ]
-
-
-def _memoised(task: Any) -> Any:
-    """A copy that keeps what does not depend on the responses. lm-eval compiles a template at every use."""
-    task, config, docs = copy.copy(task), task.dump_config(), task.eval_docs
-    task.build_all_requests = lambda **_: None
-    task.dump_config = lambda: copy.deepcopy(config)
-    setattr(task, "test_docs" if task.has_test_docs() else "validation_docs", lambda: docs)
-    known = {id(instance.doc) for instance in task.instances}
-    for name in ("doc_to_text", "doc_to_target", "doc_to_choice"):
-        if hasattr(task, name):
-            setattr(task, name, _once_per_doc(getattr(task, name), known))
-    return task
-
-
-def _once_per_doc(method: Callable[..., Any], known: set[int]) -> Callable[..., Any]:
-    values: dict[int, Any] = {}
-
-    def remembered(doc: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or id(doc) not in known:
-            return method(doc, *args, **kwargs)
-        if id(doc) not in values:
-            values[id(doc)] = method(doc)
-        return copy.copy(values[id(doc)])
-
-    return remembered

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
+from steer_eval.discover.output import SCORES
 from steer_eval.errors import SteerEvalError
 from steer_eval.search.options import CandidateOptions
 from steer_eval.steering.sites import layer_of
 from steer_eval.steering.steering import Steering
 
 MAX_CANDIDATES = 100_000
-_IN_FOLDERS = (".safetensors", ".yaml", ".yml", ".csv", ".pt")
+_IN_FOLDERS = (".safetensors", ".yaml", ".yml", ".json", ".csv", ".pt")
 
 
 def gather_candidates(options: CandidateOptions, language: str | None = None) -> list[Steering]:
@@ -57,7 +58,10 @@ def layers_of(steering: Steering) -> list[int]:
 
 
 def _in_folder(folder: Path, language: str | None) -> list[Steering]:
-    files = sorted(path for path in folder.rglob("[!.]*") if path.suffix in _IN_FOLDERS)
+    files = sorted(
+        path for path in folder.rglob("[!.]*") if path.suffix in _IN_FOLDERS and path.name != SCORES
+    )
+    files = [path for path in files if not path.name.startswith("results_") and path.name != "sweep.json"]
     steerings = [Steering.load(path) for path in files]
     kept = [s for s in steerings if language is None or s.provenance.get("language") in (None, language)]
     if not kept:

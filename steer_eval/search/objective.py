@@ -5,12 +5,22 @@ from steer_eval.harness.metric_keys import higher_is_better, metric_keys, primar
 from steer_eval.harness.prepared import Prepared, Result
 from steer_eval.scoring.statistics import Scores, weighted_sum
 
+_TRANSLATION = {"clean_lang_acc,first_line", "chrf,first_line", "bleu,full"}
+
 
 def only_task(prepared: Prepared) -> str:
     if len(prepared.tasks) > 1:
         first, *others = prepared.tasks
         raise SteerEvalError(f"choose on one task, not on a group: {first} or one of {len(others)} others")
     return next(iter(prepared.tasks))
+
+
+def objective_name(result: Result, task: str, objective: str) -> str:
+    """Says what `default` comes to on this task."""
+    if objective != "default":
+        return objective
+    translation = set(metric_keys(result, task)) >= _TRANSLATION
+    return "clean_lang_acc × (1 + chrf/100), first_line" if translation else primary_metric(result, task)
 
 
 def objective_scores(prepared: Prepared, result: Result, objective: str = "default") -> Scores:
@@ -21,7 +31,7 @@ def objective_scores(prepared: Prepared, result: Result, objective: str = "defau
     def scores(key: str) -> Scores:
         return prepared.scores(result, task, key)
 
-    translation = {"clean_lang_acc,first_line", "chrf,first_line", "bleu,full"} <= set(keys)
+    translation = set(keys) >= _TRANSLATION
     if objective == "paper":
         # Zwirner et al., sections 4.4.1 and 4.4.2.
         if translation:

@@ -15,7 +15,7 @@ from steer_eval.harness.splits import prepare_split
 from steer_eval.progress import OnProgress, silent
 from steer_eval.scoring.statistics import Difference, Estimate, interval, paired
 from steer_eval.search.candidates import gather_candidates, layers_of
-from steer_eval.search.objective import only_task
+from steer_eval.search.objective import objective_name, only_task
 from steer_eval.search.options import CandidateOptions, SweepOptions
 from steer_eval.search.selection import Standing, rank_candidates, require_scored
 from steer_eval.steering.steering import Steering
@@ -35,6 +35,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Sweep:
+    objective: str
     standings: list[Standing]
     """On the selection split, best first."""
     held_out: dict[str, Comparison]
@@ -70,16 +71,20 @@ def sweep(
             require_scored(standing.metrics)
     winner = standings[0].steering
     steered, unsteered = testing.evaluate([winner, None], on_progress=on_progress)
-    held_out = {}
-    for key in metric_keys(steered, task):
+    held_out: dict[str, Comparison] = {}
+    keys, objective = metric_keys(steered, task), objective_name(steered, task, options.objective)
+    on_progress("Intervals", 0, len(keys))
+    for key in keys:
         a, b = (testing.scores(result, task, key) for result in (steered, unsteered))
         require_scored({key: a + b})
         held_out[key] = Comparison(interval(b), interval(a), paired(a, b))
+        on_progress("Intervals", len(held_out), len(keys))
 
     record = {
         "format": FORMAT,
         "model": lm.name,
         "task": task,
+        "objective": objective,
         "options": options.model_dump(mode="json") | task_options.model_dump(mode="json"),
         "candidates": [standing_record(standing) for standing in standings],
         "test": {"n": len(testing), "metrics": {key: asdict(each) for key, each in held_out.items()}},
@@ -91,7 +96,7 @@ def sweep(
     if winner:
         winner.save(folder / "winner.safetensors")
     write_atomic(folder / "sweep.json", text)
-    return Sweep(standings, held_out, len(testing), folder)
+    return Sweep(objective, standings, held_out, len(testing), folder)
 
 
 def standing_record(standing: Standing) -> dict[str, Any]:

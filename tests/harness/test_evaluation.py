@@ -140,3 +140,20 @@ def test_a_steering_that_reaches_no_position_is_flagged(lm, user_tasks, caplog):
     assert "unsteered" not in caplog.text
     evaluate(lm, steerings, ["read"], task_manager=user_tasks)
     assert "these results are unsteered" in caplog.text
+
+
+def test_a_metric_that_changes_its_document_does_not_affect_the_next_steering(lm, user_tasks):
+    def count_and_consume(doc, results):
+        return {"options": len(doc.pop("options"))}
+
+    written = user_tasks.task_index["write"].cfg
+    task = {**written, "process_results": count_and_consume, "doc_to_target": "text"}
+    results = evaluate(lm, STEERINGS, [task], task_manager=user_tasks, limit=2)
+    assert [result["results"]["write"]["options,none"] for result in results] == [2, 2, 2]
+
+
+def test_prompts_are_built_again_when_the_models_settings_change(lm):
+    arguments = {"tasks": ["steer_perplexity"], "limit": 2, "metadata": {"corpus": "sample"}}
+    before = responses(evaluate(lm, [None], **arguments)[0])
+    lm.add_bos_token = False
+    assert responses(evaluate(lm, [None], **arguments)[0]) != before

@@ -197,3 +197,10 @@ def test_the_stock_command_ends_bad_input_with_one_line(tiny_folder):
     assert done.returncode == 1
     assert done.stderr.endswith("error: steered_hf has no argument 'strenght'; did you mean 'strength'?\n")
     assert "Traceback" not in done.stderr
+
+
+def test_a_cache_follows_the_tokens_and_keeps_the_count_of_steered_ones(run, tiny_folder, tmp_path):
+    lm = partial(SteeredHF, tiny_folder("llama"), steering=vector_steering(1))
+    cached, reused = partial(run, tasks=["choose"], use_cache=str(tmp_path / "cache")), lm()
+    assert cached(reused)["config"]["steered_tokens"] == cached(reused)["config"]["steered_tokens"] > 0
+    assert responses(cached(lm(add_bos_token=False))) == close(run(lm(add_bos_token=False), ["choose"]))

@@ -47,6 +47,7 @@ def test_the_winner_is_chosen_on_one_split_and_reported_on_another(lm, tmp_path)
     assert raced.held_out["bits_per_byte,none"].gain.value == pytest.approx(steered - unsteered, abs=1e-5)
     assert Steering.load(raced.folder / "winner.safetensors").fingerprint == best.fingerprint
     assert raced.folder != whole.folder
+    assert raced.objective == "bits_per_byte,none"
 
 
 def test_an_interrupted_sweep_continues_and_computes_nothing_twice(lm, tmp_path, monkeypatch):
