@@ -132,7 +132,7 @@ def _reported(storage: str) -> Iterator[None]:
     except SteerEvalError:
         raise
     except ImportError:
-        cause = "its driver is missing; for PostgreSQL, pip install 'steer-eval[postgres]'"
+        cause = "its driver is missing; for PostgreSQL, run pip install '.[postgres]' in the checkout"
         raise SteerEvalError(f"storage {shown(storage)}: {cause}") from None
     except Exception as error:
         cause = str(getattr(error.__cause__ or error, "orig", error.__cause__ or error))

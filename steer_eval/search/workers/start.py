@@ -22,7 +22,7 @@ def running_model(
         yield load_model(model)
         return
     if find_spec("ray") is None:
-        raise SteerEvalError("workers and cluster need Ray: pip install 'steer-eval[ray]'")
+        raise SteerEvalError("workers and cluster need Ray: run pip install '.[ray]' in the checkout")
     from steer_eval.search.workers.cluster import connected, seats_for
     from steer_eval.search.workers.pool import Pool
     from steer_eval.search.workers.worker import Blueprint
