@@ -23,13 +23,13 @@ language:
     test_limit: 60
   translate:
     methods: [sae, mean_diff, neurons]
-    select_limit: 16
-    test_limit: 40
+    select_limit: 12
+    test_limit: 30
     gen_kwargs: {max_gen_toks: 32}
     strengths: [0.5, 1, 1.5]
   mlqa:
     methods: [sae]
-    select_limit: 12
+    select_limit: 8
     test_limit: 30
     gen_kwargs: {max_gen_toks: 16}
     objective: lang_acc  # this model gets too few answers right to choose by

@@ -4,7 +4,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 corpus: sample  # packaged and model-written, so nothing but the model is downloaded
 
 sae:
-  train: {layers: [6, 12], steps: 500}
+  train: {layers: [4, 6]}
 
 side_effects: {limit: 30}
 
@@ -18,7 +18,7 @@ language:
       against: [en]
       top: 0
       combine: [64]
-      strengths: [1, 1.5]
+      strengths: [1, 2]
   controls: [sae]
   generate:
     select_limit: 12
