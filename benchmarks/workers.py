@@ -1,0 +1,99 @@
+"""What a candidate costs apart from the model: scoring and storing, and Ray's share on top.
+
+The model answers at once, so all the time measured is overhead. Steerings are 4,096 wide.
+Usage: python -m benchmarks.workers [WORKERS]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from steer_eval import SteeredHF, prepare
+from steer_eval.engine.requests import Likelihood
+from steer_eval.options import ModelOptions
+from steer_eval.search.selection import score_candidates
+from steer_eval.search.workers.options import WorkerOptions
+from steer_eval.search.workers.start import running_model
+from tests.models import tiny_model, tiny_tokenizer
+from tests.reference import vector_steering
+from tests.user_tasks import write_tasks
+
+WIDTH, CANDIDATES, REPEATS = 4096, 32, 3
+TEXT = "Am Morgen fuhr der Zug pünktlich ab und erreichte die Stadt vor dem Abend"
+
+
+def answer_at_once(lm, *_):
+    """Like the engine on a GPU, it passes on about one batch of answers a candidate."""
+    tokens = tuple(lm.tok_encode(TEXT))
+
+    def compute(steerings, requests, on_answers):
+        for s in range(len(steerings)):
+            on_answers(
+                [
+                    (s, r, (-1.0 - r % 3, False) if isinstance(request, Likelihood) else (*tokens, s % 90, r))
+                    for r, request in enumerate(requests)
+                ]
+            )
+
+    lm.compute = compute
+
+
+def median_ms(work):
+    times = []
+    for repeat in range(REPEATS + 1):
+        start = time.perf_counter()
+        work(repeat)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:])
+
+
+def measure(lm, folder, label):
+    from lm_eval.tasks import TaskManager
+
+    users = TaskManager(include_path=folder, include_defaults=False)
+    tasks = {
+        "200 two-choice examples": ("choose", {"task_manager": users}),
+        "50 translations": ("steer_translate_de", {"limit": 50, "metadata": {"corpus": "sample"}}),
+    }
+    fresh = [
+        [vector_steering(0, CANDIDATES * n + c, width=WIDTH) for c in range(CANDIDATES)] for n in range(9)
+    ]
+    for name, (task, settings) in tasks.items():
+        prepared = prepare(lm, [task], use_cache=str(folder / label), **settings)
+        requests = [r for e in prepared.examples[task] for calls in e.calls for r in calls[0].requests]
+
+        def send(count, repeat, requests=requests):
+            lm.compute(fresh[repeat][:count], requests, lambda batch: None)
+
+        whole = median_ms(lambda repeat, prepared=prepared: score_candidates(prepared, fresh[repeat]))
+        sending, single = (median_ms(partial(send, count)) for count in (CANDIDATES, 1))
+        print(
+            f"{label}, {name} ({len(prepared)}): {whole / CANDIDATES:.1f} ms a candidate, of which sending "
+            f"and receiving {sending / CANDIDATES:.2f}; a call with one candidate {single:.1f} ms"
+        )
+
+
+def main(workers):
+    os.environ["TQDM_DISABLE"] = "1"
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_tasks(Path(name), rows=200)
+        model = str(folder / "model")
+        tiny_model("llama", hidden_size=WIDTH, head_dim=8, num_hidden_layers=1).save_pretrained(model)
+        tiny_tokenizer().save_pretrained(model)
+        lm = SteeredHF(model, device="cpu")
+        answer_at_once(lm)
+        measure(lm, folder, "one process")
+
+        start = time.perf_counter()
+        with running_model(ModelOptions(model=model, device="cpu"), WorkerOptions(workers=workers)) as lm:
+            print(f"starting Ray and {workers} workers: {time.perf_counter() - start:.1f} s")
+            lm.workers.each(answer_at_once, range(workers))
+            measure(lm, folder, f"{workers} workers")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 2)
