@@ -46,6 +46,11 @@ def score(row: Row, key: str | None = None) -> Interval:
     return row.metrics.get(key or row.primary_metric) or Interval(value=None)
 
 
+def unscored_share(row: Row) -> float:
+    """Of its answers, those on which a judge or formatter gave no verdict."""
+    return max((each.value or 0 for key, each in row.metrics.items() if "_missing_rate" in key), default=0)
+
+
 def is_steered(row: Row) -> bool:
     return row.method not in ("none", "prompt")
 

@@ -16,7 +16,7 @@ from steer_eval.scoring import answers, perplexity, translation
 from steer_eval.scoring.statistics import Estimate, Scores, interval
 from steer_eval.study.comparisons import compared
 from steer_eval.study.record import Candidate, Comparison, Interval, Row
-from steer_eval.study.rows import FEWEST_EXAMPLES, Measured, answer_shares, bounds
+from steer_eval.study.rows import Measured, answer_shares, bounds, is_too_small
 
 _AGGREGATIONS = {
     "bleu": translation.bleu,
@@ -97,7 +97,7 @@ def _measured(run: Run, folder: Path, prefix: str) -> Iterator[Measured]:
             control=method.startswith("random"),
             name=run.steering["name"] if run.steering else "unsteered",
             n=n,
-            too_small=n < FEWEST_EXAMPLES,
+            too_small=is_too_small(n, scores.get(primary)),
             metrics={key: Interval(**bounds(replace(estimates[key], value=values[key]))) for key in keys},
             primary_metric=primary,
             higher_is_better=higher_is_better(run.result, task, primary),

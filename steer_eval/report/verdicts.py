@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from steer_eval.report import wording
-from steer_eval.report.entries import Source, grouped, is_control, is_steered, score
+from steer_eval.report.entries import Source, grouped, is_control, is_steered, score, unscored_share
 from steer_eval.study.record import Comparison, Interval, Row, SideEffect
 
 Direction = Literal["better", "worse", "unclear"]
@@ -127,6 +127,7 @@ def _of_experiment(source: Source, rows: Sequence[Row], by_id: dict[str, Row]) -
         remarks = (
             *_remarks(row, peers),
             *_quality(row, [gain.against for gain in prompting]),
+            *_with_prompt(row, peers, by_id),
             *_rivals(row, peers),
         )
         yield Verdict(source, row, headline, tone, unsteered, prompting, controls, remarks)
@@ -202,11 +203,23 @@ def _remarks(row: Row, peers: Sequence[Row]) -> Iterator[str]:
     loops = _beside_primary(row, "loop_rate").value
     if loops is not None and loops >= _MANY_LOOPS:
         yield f"{loops:.0%} of the steered replies loop."
+    if gaps := [each for each in {r.id: r for r in (row, *peers)}.values() if unscored_share(each)]:
+        shares = "; ".join(f"{wording.role(each)} {unscored_share(each):.1%}" for each in gaps)
+        yield f"Answers with no verdict are left out of the judged scores: {shares}. Run again for them."
     for peer in peers:
         if peer.failure is not None:
             yield f"{wording.role(peer)} failed: {peer.failure}"
         elif peer.method == "reference":
             yield f"For scale, {peer.name} scores {wording.figure(score(peer).value, peer.primary_metric)}."
+
+
+def _with_prompt(row: Row, peers: Sequence[Row], by_id: dict[str, Row]) -> Iterator[str]:
+    """Whether steering adds anything to a prompt that names the language."""
+    words = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
+    for peer in (peer for peer in peers if peer is not row and peer.method.endswith("+prompt")):
+        for gain in _by_kind(gains(peer, by_id))[1]:
+            both, alone = (wording.figure(score(of).value, of.primary_metric) for of in (peer, gain.against))
+            yield f"{wording.role(peer)} scores {both}, {words[gain.direction]} the prompt alone ({alone})."
 
 
 def _rivals(row: Row, peers: Sequence[Row]) -> Iterator[str]:
@@ -216,7 +229,7 @@ def _rivals(row: Row, peers: Sequence[Row]) -> Iterator[str]:
         f"{wording.role(peer)} {wording.figure(score(peer).value, peer.primary_metric)}"
         for peer in peers
         if is_steered(peer) and peer.id not in shown and not (peer.tuned_on or peer.in_sample)
-        if peer.metrics and peer.method not in ("zero", "reference")
+        if peer.metrics and peer.method not in ("zero", "reference") and not peer.method.endswith("+prompt")
     ]
     if 0 < len(others) <= _RIVALS_SHOWN:
         yield f"Other scores: {'; '.join(others)}."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from steer_eval.report.entries import is_control
+from steer_eval.report.entries import is_control, unscored_share
 from steer_eval.study.record import Interval, Row
 
 METHODS = {
@@ -132,6 +132,7 @@ def flags(row: Row) -> list[str]:
         "control": is_control(row),
         "in-sample": row.in_sample,
         "too small": row.too_small,
+        f"{unscored_share(row):.1%} unscored": unscored_share(row) > 0,
         "failed": row.failure is not None,
     }
     return [name for name, is_set in marked.items() if is_set]

@@ -6,7 +6,7 @@ from typing import Any
 
 from steer_eval.discover.controls import random_like
 from steer_eval.search.candidates import distinct, layers_of
-from steer_eval.search.selection import NoScore, Standing, rank_candidates, score_candidates
+from steer_eval.search.selection import NoScore, Standing, rank_candidates, score_candidates, unscored
 from steer_eval.steering.steering import Steering
 from steer_eval.study.context import Run
 from steer_eval.study.language_options import PROMPTED_SAE
@@ -113,11 +113,17 @@ def _contest(
         )
     except NoScore as error:
         return Contest(method, failure=str(error), fields=fields)
+    # A candidate judged on a few answers could win by luck.
+    gaps = (unscored(each.metrics) for each in standings if each.examples == standings[0].examples)
+    cause = next(filter(None, gaps), None)
+    if cause and question.options.objective.startswith(("default", "judge_")):
+        return Contest(method, failure=f"{cause}; run again when it works", fields=fields)
     return Contest(method, standings, fields=fields)
 
 
 def _held_out(run: Run, question: Question, contests: Sequence[Contest]) -> list[Measured]:
-    rivals = [contest for contest in contests if contest.standings and not contest.fields.get("control")]
+    # sae+prompt is scored on another prompt, and would win by what that prompt does alone.
+    rivals = [c for c in contests if c.standings and c.method in section(run.config).methods]
     winner = max(rivals, key=lambda contest: contest.standings[0].score, default=None)
     entries = [contest.entry(winner=contest is winner) for contest in contests]
     experiment = question.plain.test.task

@@ -17,7 +17,7 @@ from steer_eval.study.folder import built_once, digest, file_name
 from steer_eval.study.plan import Evaluation, side_effect_evaluations
 from steer_eval.study.record import Candidate, FeatureScore, Interval, Row, SideEffect, Tuning
 from steer_eval.study.reproduce import conditions, lm_eval_command
-from steer_eval.study.rows import FEWEST_EXAMPLES, Measured, answer_shares, bounds, number
+from steer_eval.study.rows import Measured, answer_shares, bounds, is_too_small, number
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,6 @@ def measure(
         "experiment": experiment or task,
         "split": evaluation.split,
         "n": len(prepared),
-        "too_small": len(prepared) < FEWEST_EXAMPLES,
         "language": settings.get("language"),
         "conditions": conditions(prepared, task),
         "data_source": settings.get("data_source") or prepared.tasks[task].config.dataset_path,
@@ -90,6 +89,7 @@ def measure(
             **_written(run, evaluation, outcome, fields),
             metrics={key: Interval(**bounds(interval(each))) for key, each in scores.items()},
             primary_metric=primary,
+            too_small=is_too_small(len(prepared), scores[primary]),
             higher_is_better=higher_is_better(outcome, task, primary),
             answer_shares=answer_shares({key: each.value for key, each in scores.items()}),
             side_effects=tuple(effects.get(entry.steering.fingerprint, ()) if entry.steering else ()),

@@ -60,7 +60,7 @@ class Row(Record):
     """Says which steering, for people."""
     language: str | None = None
     winner: bool = False
-    """Chosen on the selection split as the experiment's best steering, before any test score was seen."""
+    """Chosen on the selection split as the best steering without a prompt, before any test score was seen."""
     control: bool = False
     """Shows what can be had without a meaningful steering."""
     checks: str | None = None

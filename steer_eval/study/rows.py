@@ -21,6 +21,12 @@ class Measured:
     scores: Scores | None = None
 
 
+def is_too_small(n: int, scores: Scores | None) -> bool:
+    """A rate rests only on the examples that it counts, such as those that the judge gave a verdict on."""
+    counted = n if scores is None or scores.tallies is None else int(scores.tallies[:, 1].sum())
+    return counted < FEWEST_EXAMPLES
+
+
 def number(value: float) -> float | None:
     """As records store it: None where it is undefined."""
     return value if math.isfinite(value) else None

@@ -4,7 +4,11 @@ import pytest
 
 from steer_eval.report.entries import Entry, Source
 from steer_eval.report.verdicts import overview, verdicts
-from steer_eval.study.record import SideEffect
+from steer_eval.report.wording import flags
+from steer_eval.scoring.answers import counted_if, rate
+from steer_eval.scoring.statistics import Scores
+from steer_eval.study.record import Interval, SideEffect
+from steer_eval.study.rows import is_too_small
 from tests.report.synthetic import gain, row
 
 NONE, PROMPT = row("none", 0.1), row("prompt", 0.9)
@@ -79,3 +83,25 @@ def test_many_plain_runs_are_counted_and_none_is_singled_out():
     (verdict,) = judged(NONE, *runs, is_study=False)
     assert (verdict.headline, verdict.has_steering) == ("No winner", False)
     assert "2 are clearly better and 0 clearly worse" in verdict.remarks[0]
+
+
+def test_steering_with_a_prompt_is_set_against_that_prompt():
+    both = row("sae+prompt", 0.95, comparisons=[gain(NONE, 0.85), gain(PROMPT, 0.05, False)])
+    (verdict,) = judged(NONE, PROMPT, RANDOM, both, row("sae", 0.6, winner=True, comparisons=BEATS))
+    assert verdict.headline == "Worked"
+    assert verdict.remarks[-1] == (
+        "SAE features + prompt scores 0.950, not clearly different from the prompt alone (0.900)."
+    )
+
+
+def test_answers_without_a_verdict_are_pointed_out():
+    metrics = NONE.metrics | {"judge_missing_rate,none": Interval(value=0.4)}
+    (verdict,) = of_winner(BEATS, metrics=metrics)
+    assert "left out of the judged scores: SAE features 40.0%." in verdict.remarks[0]
+    assert flags(verdict.row) == ["winner", "40.0% unscored"]
+
+
+def test_only_judged_answers_count_towards_a_claim():
+    judged_answers = [counted_if(place < 29, True) for place in range(100)]
+    assert is_too_small(100, Scores(tuple(judged_answers), rate))
+    assert not is_too_small(101, Scores((*judged_answers, counted_if(True, False)), rate))

@@ -1,13 +1,16 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from steer_eval import Steering
+from steer_eval.data.mlqa import load_mlqa
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.model import SteeredHF
+from steer_eval.scoring.statistics import Scores
 from steer_eval.study import language
 from steer_eval.study.context import Run
 from tests import studies
@@ -62,7 +65,24 @@ def test_each_row_is_its_methods_best_on_the_selection_split(finished):
     for row in rows:
         assert scores[row.method, row.name] == max(c.objective for c in raced if c.method == row.method)
     (winner,) = (row for row in rows if row.winner)
-    assert scores[winner.method, winner.name] == max(c.objective for c in raced if c.method != "random")
+    alone = [c.objective for c in raced if c.method not in ("random", "sae+prompt")]
+    assert scores[winner.method, winner.name] == max(alone)
+
+
+def test_a_prompt_cannot_make_the_winner(language_config, tmp_path, monkeypatch):
+    choose = language.choose
+
+    def prompting_is_best(*arguments):
+        *others, prompted, control = choose(*arguments)
+        best = replace(prompted.standings[0], objective=Scores((1000.0,) * 4))
+        return [*others, replace(prompted, standings=[best]), control]
+
+    monkeypatch.setattr(language, "choose", prompting_is_best)
+    settings = "language.generate=null", "language.mlqa=null", "language.find.all.methods=sae"
+    study = studies.run(language_config, tmp_path, *settings)
+    (winner,) = (row for row in study.rows if row.winner)
+    assert winner.method == "sae"
+    assert {each.against_method for each in winner.comparisons} == {"none", "prompt", "random"}
 
 
 def test_mlqa_takes_the_best_translation_features(finished):
@@ -189,7 +209,8 @@ def test_a_rerun_asks_the_judge_only_for_what_it_missed(language_config, tmp_pat
     monkeypatch.setenv("STEER_EVAL_API_KEY", "judge-secret")
     settings = *NO_SAE, "language.generate=null", "language.controls=[]", "model_args=token=hub-secret"
     settings += (f"judge={{model: j, url: '{server.url}'}}",)
-    server.script = lambda request: "Hard to say." if "inside tower" in request.text else "CORRECT"
+    missed = load_mlqa("de", "test")[0][0].question
+    server.script = lambda request: "Hard to say." if missed in request.text else "CORRECT"
     first = row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "none")
     assert first.primary_metric == "judge_acc,none"
     assert 0 < first.metrics["judge_missing_rate,none"].value < 1
@@ -198,12 +219,25 @@ def test_a_rerun_asks_the_judge_only_for_what_it_missed(language_config, tmp_pat
     server.script, server.requests = lambda request: "CORRECT", []
     monkeypatch.setattr(SteeredHF, "compute", lambda *_: pytest.fail("the model ran"))
     second = row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "none")
-    assert all("inside tower" in request.text for request in server.asked)
+    assert all(missed in request.text for request in server.asked)
     for row in first, second:
         stored = json.loads((tmp_path / row.results_file).read_text())["results"]["steer_mlqa_de"]
         assert stored["judge_missing_rate,none"] == row.metrics["judge_missing_rate,none"].value
     assert second.metrics["judge_missing_rate,none"].value == 0
     assert not [path for path in tmp_path.rglob("*.*") if path.is_file() and b"-secret" in path.read_bytes()]
+
+
+def test_no_choice_is_made_from_a_few_verdicts(language_config, tmp_path, server):
+    settings = *NO_SAE, "language.generate=null", "language.controls=[]"
+    settings += (f"judge={{model: j, url: '{server.url}'}}",)
+    readable = load_mlqa("de", "validation")[0][0].question
+    server.script = lambda request: "CORRECT" if readable in request.text else "Hard to say."
+    row = row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "mean_diff")
+    assert "the judge left 75% of a steering's answers unscored" in row.failure
+    assert not row.winner
+
+    server.script = lambda request: "CORRECT"
+    assert row_of(studies.run(language_config, tmp_path, *settings), "steer_mlqa_de", "mean_diff").winner
 
 
 @pytest.mark.parametrize(
