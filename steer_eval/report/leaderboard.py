@@ -71,11 +71,17 @@ def boards_of(lines: Sequence[Line]) -> list[Board]:
     for experiment in grouped(lines, lambda line: line.row.experiment).values():
         splits = grouped(experiment, lambda line: line.row.split)
         for split in sorted(splits, key=wording.split_order, reverse=True):
-            rows = [line.row for line in splits[split] if line.row.metrics]
-            keys = [row.primary_metric for row in rows[:1]] + [key for row in rows for key in row.metrics]
-            blocks = grouped(splits[split], lambda line: line.row.conditions).values()
-            boards.append(Board([sorted(block, key=_place) for block in blocks], list(dict.fromkeys(keys))))
+            same = grouped(splits[split], lambda line: line.row.conditions).values()
+            blocks = [sorted(block, key=_place) for block in same]
+            # The order and the gains are by the primary metric, so it must be the first column for all.
+            boards += map(_board, grouped(blocks, lambda block: block[0].row.primary_metric).values())
     return boards
+
+
+def _board(blocks: Sequence[Sequence[Line]]) -> Board:
+    rows = [line.row for block in blocks for line in block if line.row.metrics]
+    keys = [row.primary_metric for row in rows[:1]] + [key for row in rows for key in row.metrics]
+    return Board(blocks, list(dict.fromkeys(keys)))
 
 
 def _place(line: Line) -> tuple[bool, bool, float]:

@@ -29,7 +29,7 @@ def selection_plots(source: Source) -> Iterator[Plot]:
     if source.feature_scores:
         yield Plot(
             "Feature score by layer",
-            f"The mean score of each language's top {_TOP_FEATURES} features at each layer.",
+            f"The mean score of each language's top features at each layer, {_TOP_FEATURES} at most.",
             partial(_feature_scores, source.feature_scores, languages),
         )
     scored = [each for each in source.candidates if each.failure is None and each.metrics]

@@ -19,6 +19,10 @@ from steer_eval.userfiles import write_atomic
 
 STUDY = "study.json"
 REPORTS = ("leaderboard.json", "report.html")
+# What `report --export` writes. Other files in these two folders are the user's.
+_EXPORT = re.compile(
+    r"figures/\d\d+-.*\.(svg|pdf)|tables/(verdicts|leaderboard|(weights|\d\d+)-.*)\.(md|csv|tex)"
+)
 _DRAFTS = ".drafts"
 
 
@@ -75,7 +79,8 @@ def built_once(folder: Path, relative: str, build: Callable[[Path], object]) -> 
 def publish(folder: Path, study: Study) -> None:
     """Write `study.json`. A different one that is there moves to `earlier/` first, with all that it names."""
     content = study.model_dump_json(indent=1).encode()
-    present = {name: (folder / name).read_bytes() for name in (STUDY, *REPORTS) if (folder / name).is_file()}
+    reports = [*REPORTS, *_exports(folder)]
+    present = {name: (folder / name).read_bytes() for name in (STUDY, *reports) if (folder / name).is_file()}
     if present.get(STUDY) == content:
         return
     if present:
@@ -87,9 +92,14 @@ def publish(folder: Path, study: Study) -> None:
                     write_atomic(draft / name, (folder / name).read_bytes())
 
         built_once(folder, f"earlier/{digest(present)}", copy)
-    for name in REPORTS:
+    for name in reports:
         (folder / name).unlink(missing_ok=True)
     write_atomic(folder / STUDY, content)
+
+
+def _exports(folder: Path) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in folder.glob("*/*.*") if path.is_file())
+    return sorted(filter(_EXPORT.fullmatch, names)) if (folder / STUDY).is_file() else []
 
 
 def _named_files(content: bytes) -> set[str]:

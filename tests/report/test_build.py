@@ -11,7 +11,9 @@ from steer_eval.cli.main import app
 from steer_eval.errors import SteerEvalError
 from steer_eval.report import page
 from steer_eval.report.build import build_report
-from steer_eval.study.record import Row
+from steer_eval.report.sources import read_sources
+from steer_eval.study.folder import publish
+from steer_eval.study.record import Row, Study
 from tests.report.synthetic import gain, row, sample, write_study
 
 NONE = row("none", 0.1)
@@ -97,3 +99,23 @@ def test_samples_that_do_not_fit_are_cut_evenly_and_the_page_says_which(tmp_path
     assert 185_000 < len(html) <= 200_000
     each, shown = re.search(rb"the first (\d+) examples of each row: (\d+) of 400 samples", html).groups()
     assert int(shown) == 2 * int(each)
+
+
+def test_a_changed_study_leaves_no_export_of_the_old_one(tmp_path):
+    build_report([write_study(tmp_path, ROWS)], tmp_path, export=True)
+    exported = {path.relative_to(tmp_path): path.read_bytes() for path in tmp_path.glob("[ft]*/*")}
+    (tmp_path / "tables/mine.tex").write_text("mine")
+    study = Study.model_validate_json((tmp_path / "study.json").read_bytes())
+    publish(tmp_path, study.model_copy(update={"rows": (NONE,)}))
+    assert [path.name for path in tmp_path.glob("[ft]*/*")] == ["mine.tex"]
+    (earlier,) = (tmp_path / "earlier").iterdir()
+    assert {name: (earlier / name).read_bytes() for name in exported} == exported != {}
+
+
+def test_a_table_is_led_by_the_metric_that_ranks_it(tmp_path):
+    other = row("sae", 0.3, name="other", conditions="other", primary_metric="bleu,full")
+    boards = page.contents_of(read_sources([write_study(tmp_path, [*ROWS, other])])).boards
+    assert [(each.metrics[0], len(each.lines)) for each in boards] == [
+        (NONE.primary_metric, 2),
+        ("bleu,full", 1),
+    ]
