@@ -1,5 +1,6 @@
 """Parallel text by split: FLORES, the packaged sample, or the user's own."""
 
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,9 +119,15 @@ def _own(corpus: str, languages: Sequence[str], codes: Mapping[str, str]) -> _Co
         raise SteerEvalError(
             f"corpus {path}: give a folder of <language>.txt files, or a CSV, TSV or JSONL file"
         )
+    # Models write é as one character, and BLEU would not match it with a reference's two.
+    composed = (
+        {name: unicodedata.normalize("NFC", text) for name, text in row.items()} for row in table.rows
+    )
+    table = Table(tuple(composed), table.source)
     # Copies of a sentence stay in one split, so that none is both searched on and tested on.
     groups = [
-        " ".join(row[name] for name in pivot).casefold() or number for number, row in enumerate(table.rows)
+        " ".join(word for name in pivot for word in row[name].casefold().split()) or number
+        for number, row in enumerate(table.rows)
     ]
     return _Corpus(path.name, table, columns, partition(groups))
 
@@ -131,7 +138,15 @@ def _records(path: Path, language: str, codes: Mapping[str, str]) -> Sequence[Ma
     # The header is the first line that names this language, in whichever spelling the file uses.
     code = codes.get(language, language).lower()
     uses_code = any(code in line.lower() for line in read_lines(path)[: MAX_TITLE_LINES + 1])
-    return read_table(path, [code if uses_code else language.lower()])
+    rows = read_table(path, [code if uses_code else language.lower()])
+    for row in rows:
+        # Raw TSV does not escape a quotation mark, so speech that runs over two sentences joins their rows.
+        if any("\n" in cell and "\t" in cell for cell in row.values()):
+            raise SteerEvalError(
+                f"{row.where}: a quotation mark that opens a cell is closed on a later line, which would "
+                "join rows. Save the table from a spreadsheet, or give a folder of <language>.txt files"
+            )
+    return rows
 
 
 def _text_files(folder: Path) -> dict[str, Path]:

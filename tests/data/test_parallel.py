@@ -110,3 +110,17 @@ def test_bad_requests_are_refused(corpus, language, split, message):
 def test_an_empty_split_is_refused(tmp_path):
     with pytest.raises(SteerEvalError, match="validation split has no sentence"):
         load_parallel(write_folder(tmp_path, rows=ROWS[:1]), ["en"], "validation")
+
+
+def test_a_quotation_over_two_rows_of_raw_tsv_does_not_join_them(tmp_path):
+    (tmp_path / "raw.tsv").write_text('en\tde\nYes.\tJa.\n"We came.\tWir kamen.\nWe stay."\tWir bleiben.\n')
+    with pytest.raises(SteerEvalError, match="line 3: a quotation mark"):
+        load_parallel(str(tmp_path / "raw.tsv"), ["en", "de"], "all")
+
+
+def test_decomposed_accents_and_other_spaces_change_no_reference_or_split(tmp_path):
+    clean = [(f"Caf\xe9 {n}", f"Br\xfccke {n}", f"Un {n}") for n in range(40)]
+    saved = [(f"Cafe\u0301\xa0 {n}", f"Bru\u0308cke {n}", f"Un {n}") for n in range(40)]
+    folders = write_folder(tmp_path / "a", rows=clean), write_folder(tmp_path / "b", rows=saved)
+    first, second = (load_parallel(folder, ["de"], "test").texts for folder in folders)
+    assert first == second
