@@ -12,7 +12,8 @@ OTHERS = "others"
 Pooling = Literal["median", "mean"]
 
 
-def _distinct(value: Any) -> Any:
+def listed(value: Any) -> Any:
+    """One item stands for a list of one, and an item that comes twice counts once."""
     items = value if isinstance(value, list | tuple) else [value]
     return None if value is None else [item for place, item in enumerate(items) if item not in items[:place]]
 
@@ -34,7 +35,7 @@ class CorpusOptions(Options):
     batch_tokens: PositiveInt = 2048
     """Tokens in each forward pass."""
 
-    _lists = field_validator("languages", "layers", mode="before")(_distinct)
+    _lists = field_validator("languages", "layers", mode="before")(listed)
 
     def _refuse_corpus(self, instead: str, *also: str) -> None:
         for name in ("corpus", "languages", "split", *also):
@@ -74,7 +75,7 @@ class FindOptions(CorpusOptions):
     """Fixes the random directions."""
 
     _more_lists = field_validator("methods", "targets", "against", "pooling", "combine", mode="before")(
-        _distinct
+        listed
     )
 
     @model_validator(mode="after")
@@ -114,7 +115,7 @@ class TextOptions(CorpusOptions):
     texts: tuple[Path, ...] = Field((), json_schema_extra={"verbatim": True})
     """Instead of a corpus: files with one text a line. Repeat the flag for each."""
 
-    _more_lists = field_validator("texts", mode="before")(_distinct)
+    _more_lists = field_validator("texts", mode="before")(listed)
 
     @model_validator(mode="after")
     def _check_texts(self) -> Self:

@@ -43,11 +43,13 @@ def config_from(values: dict[str, Any]) -> StudyOptions:
 
 def _refuse_empty_parts(section: Any, path: Path) -> None:
     """`mlqa:` with nothing after it is null, which could as well mean the defaults as no MLQA."""
-    for key in ("generate", "translate", "mlqa") if isinstance(section, dict) else ():
-        if section.get(key, {}) is None:
-            raise SteerEvalError(
-                f"{path}: language.{key} is empty; write {{}} for the defaults, or remove it"
-            )
+    if not isinstance(section, dict):
+        return
+    parts = {key: section.get(key, {}) for key in ("generate", "translate", "mlqa")}
+    if isinstance(searches := section.get("find"), dict):
+        parts |= {f"find.{name}": search for name, search in searches.items()}
+    for key in (key for key, part in parts.items() if part is None):
+        raise SteerEvalError(f"{path}: language.{key} is empty; write {{}} for the defaults, or remove it")
 
 
 def _with_value(values: Any, place: Sequence[str], value: Any, key: str) -> Any:

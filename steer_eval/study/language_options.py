@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from steer_eval.discover.options import FindOptions
+from steer_eval.discover.options import FindOptions, listed
 from steer_eval.errors import did_you_mean
 from steer_eval.harness.options import TaskOptions
 from steer_eval.options import Options
@@ -12,12 +12,6 @@ from steer_eval.options import Options
 PROMPTED_SAE = "sae+prompt"
 MLQA_LANGUAGES = ("de", "es", "zh")
 _RESERVED = ("none", "prompt", "random", "sae", "mean_diff", "neurons")
-
-
-def _listed(value: Any) -> Any:
-    """One item stands for a list of one, and an item that comes twice counts once."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return None if value is None else [item for place, item in enumerate(items) if item not in items[:place]]
 
 
 class Search(FindOptions):
@@ -30,7 +24,7 @@ class Search(FindOptions):
     label: str | None = Field(None, pattern=r"^[a-z][a-z0-9_]*$")
     """Gives this search rows of its own, under this method name, such as sae_combined."""
 
-    _strengths = field_validator("strengths", mode="before")(_listed)
+    _strengths = field_validator("strengths", mode="before")(listed)
 
     @model_validator(mode="after")
     def _check_methods(self) -> Self:
@@ -72,7 +66,7 @@ class Experiment(TaskOptions):
     strengths_by_layer: bool = False
     """Do so for the best SAE steering of every layer too."""
 
-    _lists = field_validator("languages", "methods", "strengths", mode="before")(_listed)
+    _lists = field_validator("languages", "methods", "strengths", mode="before")(listed)
 
 
 class LanguageOptions(Options):
@@ -81,7 +75,7 @@ class LanguageOptions(Options):
     targets: tuple[str, ...] = Field(("de", "es", "fr", "ja", "zh"), min_length=1)
     """The languages to steer towards. en adds translation into English."""
     find: dict[str, Search | None] = Field(min_length=1)
-    """The searches for candidates, each under a name of your choice. null turns one off."""
+    """The searches for candidates, each under a name of your choice. In --set, null turns one off."""
     controls: tuple[str, ...] | None = None
     """The methods that get a `random` row. Default: all but neurons, which add no vector."""
     finalists: PositiveInt = 3
@@ -93,7 +87,7 @@ class LanguageOptions(Options):
     translate: Experiment | None = None
     mlqa: Experiment | None = None
 
-    _lists = field_validator("targets", "controls", mode="before")(_listed)
+    _lists = field_validator("targets", "controls", mode="before")(listed)
 
     @property
     def searches(self) -> dict[str, Search]:

@@ -86,6 +86,12 @@ def test_an_experiment_left_empty_is_not_silently_skipped(config):
         read_config(config)
 
 
+def test_a_search_left_empty_is_not_silently_skipped(config):
+    config.write_text(BASE.replace("find: {", "find: {features: , "))
+    with pytest.raises(SteerEvalError, match=r"language\.find\.features is empty"):
+        read_config(config)
+
+
 @pytest.mark.parametrize("text", ["", "- a\n", "just words"])
 def test_a_file_that_is_no_mapping_is_refused(config, text):
     config.write_text(text)
