@@ -27,21 +27,29 @@ def score(folder, model, judge_url, name):
     torch.utils.collect_env.get_pretty_env_info = str
     file = f"{folder}/steering.safetensors"
     lm = SteeredHF(model, device="cpu", dtype="float32", steering=file)
+    asked, compute = [], lm.compute
+
+    def counting(steerings, requests, *rest, **settings):
+        asked.extend(requests)
+        compute(steerings, requests, *rest, **settings)
+
+    lm.compute = counting
     ours = manager(judge="judge", judge_url=judge_url).load(TASKS[3:])["tasks"]
     users = TaskManager(include_path=f"{folder}/tasks", include_defaults=False)
     arguments = {"limit": 5, "bootstrap_iters": 0, "task_manager": users, "gen_kwargs": {"max_gen_toks": 24}}
     results = [
         simple_evaluate(model=lm, tasks=[*TASKS[:3], *ours.values()], **arguments),
+        simple_evaluate(model=lm, tasks=["choose"], **arguments),
         *evaluate(lm, [Steering.load(file)], TASKS[:3], **arguments),
     ]
-    kept = {"results": results if lm.rank == 0 else None, "own_tokens": lm.steered_tokens}
+    kept = {"results": results if lm.rank == 0 else None, "requests": len(asked)}
     Path(folder, f"{name}{lm.rank}.json").write_text(json.dumps(kept, default=str))
 
 
 def judge(request):
     if not request.text.startswith("{"):
         return "OK"
-    return "CORRECT" if sum(json.loads(request.text)["candidate_answer"].encode()) % 2 else "INCORRECT"
+    return "CORRECT" if int(json.loads(request.text)["reference_answers"][0][:3]) % 2 else "INCORRECT"
 
 
 def main(folder, model):

@@ -50,10 +50,12 @@ def command(inputs, tiny_folder):
     config = studies.write_config(inputs, tiny_folder("llama"))
     corpus = "--corpus sample --languages en,de --sentences 10 --layers 1,2 --batch-tokens 256"
     flags = {
-        "sweep": f"--candidates {inputs}/candidates --task {inputs}/letters_mc.yaml --limit 8 --test-limit 4",
+        "sweep": f"--candidates {inputs}/candidates --task letters_mc --include-path {inputs} "
+        "--limit 8 --test-limit 4",
         "find": f"{corpus} --methods mean_diff",
         "train-sae": f"{corpus} --width 16 --k 4 --steps 3",
-        "tune": f"--sae {inputs}/saes --feature 1/3,1/4 --unit raw --task {inputs}/letters_mc.yaml "
+        "tune": f"--sae {inputs}/saes --feature 1/3,1/4 --unit raw "
+        f"--task letters_mc --include-path {inputs} "
         "--optimiser tpe --trials 4 --at-once 2 --no-side-effects --corpus sample",
     }
     short = "language.translate=null language.mlqa=null language.controls=[] side_effects.tasks=[]"

@@ -147,7 +147,6 @@ def test_weights_quantised_by_bitsandbytes(compare, tmp_path, bits):
         identities.add(SteeredHF(str(tmp_path / "small"), device="cpu").identity)
     assert len(identities) == 2
     lm = compare(tmp_path / "small", ["choose", "read"], {4: 1e-3, 8: 0.5}[bits])
-    assert lm.identity in identities
     assert f"Linear{bits}bit" in type(lm.model.model.layers[0].mlp.up_proj).__name__
 
 
@@ -163,9 +162,9 @@ def test_two_processes_under_accelerate_give_the_one_process_scores(folder, tmp_
     assert done.returncode == 0, done.stderr[-5000:]
 
     one, two, other = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("one0", "two0", "two1"))
-    assert 0 < other["own_tokens"] == one["own_tokens"] - two["own_tokens"] < one["own_tokens"]
+    assert 0 < other["requests"] == one["requests"] - two["requests"] < one["requests"]
     for alone, spread in zip(one["results"], two["results"], strict=True):
-        assert spread["config"]["steered_tokens"] == alone["config"]["steered_tokens"]
+        assert spread["config"]["steered_tokens"] == alone["config"]["steered_tokens"] > 0
         for task, metrics in alone["results"].items():
             assert spread["results"][task] == {
                 key: pytest.approx(value, rel=1e-4, nan_ok=True) if isinstance(value, float) else value

@@ -106,7 +106,6 @@ class SteeredHF(HFLM):
         self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
         self.steered_tokens = 0
         """Positions that this model's own steering has edited in this run and process."""
-        self._steered_elsewhere = 0
         self.check(self.steering)
 
     @classmethod
@@ -195,16 +194,14 @@ class SteeredHF(HFLM):
         return tensor if self.world_size == 1 else tensor.repeat(self.world_size)
 
     def gather_object(self, obj: Any, dst: int = 0) -> list[Any] | None:
-        """Every process calls this at the end."""
-        if (gathered := super().gather_object((obj, self.steered_tokens), dst)) is None:
-            return None
-        self._steered_elsewhere = sum(count for _, count in gathered) - self.steered_tokens
-        return [each for each, _ in gathered]
+        """Every process calls this at the end, and hands over its count of tokens with it."""
+        gathered = super().gather_object((obj, self.steered_tokens), dst)
+        self.steered_tokens = sum(count for _, count in gathered or ())
+        return None if gathered is None else [each for each, _ in gathered]
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval asks at the end of each run, so the count of tokens starts again."""
-        touched = self.steered_tokens + self._steered_elsewhere
-        self.steered_tokens = self._steered_elsewhere = 0
+        touched, self.steered_tokens = self.steered_tokens, 0
         return self.info_under(self.steering, touched)
 
     def info_under(self, steering: Steering | None, steered_tokens: int) -> dict[str, Any]:

@@ -64,7 +64,8 @@ class Divider:
         ]
         size = max(1, min(len(workers) // len(examples), steerings))
         teams = {workers[n]: workers[n : n + size] for n in range(0, len(workers) - size + 1, size)}
-        loads, given = dict.fromkeys(teams, 0), defaultdict(list)
+        loads = dict.fromkeys(teams, 0)
+        given: dict[int, list[int]] = defaultdict(list)
         most = _SLACK * sum(cost for *_, cost in examples) / len(teams)
 
         homeless = []

@@ -10,7 +10,7 @@ from steer_eval.options import ModelOptions
 from steer_eval.progress import OnProgress, silent
 from steer_eval.search.workers.options import WorkerOptions
 
-_PLACEMENT = ("parallelize", "device_map", "max_memory_per_gpu", "max_cpu_memory", "offload_folder")
+_PLACEMENT = ("device", "parallelize", "device_map", "max_memory_per_gpu", "max_cpu_memory", "offload_folder")
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def running_model(
         )
     if "tp_plan" in arguments:
         raise SteerEvalError("tp_plan does not work with workers; use gpus_per_worker")
-    lm = SteeredHF(**{k: v for k, v in arguments.items() if k not in _PLACEMENT} | {"device": "cpu"})
+    lm = SteeredHF(device="cpu", **{k: v for k, v in arguments.items() if k not in _PLACEMENT})
     with connected(options):
         seats = seats_for(options, device)
         arguments = ({"parallelize": True} if seats.gpus > 1 else {}) | arguments | {"device": seats.device}
