@@ -67,7 +67,7 @@ def lines_of(sources: Sequence[Source]) -> list[Line]:
 
 
 def boards_of(lines: Sequence[Line]) -> list[Board]:
-    boards = []
+    boards: list[Board] = []
     for experiment in grouped(lines, lambda line: line.row.experiment).values():
         splits = grouped(experiment, lambda line: line.row.split)
         for split in sorted(splits, key=wording.split_order, reverse=True):

@@ -159,9 +159,9 @@ def _side_effects(run: Run, steerings: Sequence[Steering]) -> dict[str, list[Sid
 def _change(prepared: Prepared, task: str, plain: Result, steered: Result | SteeringFailed) -> SideEffect:
     key = primary_metric(plain, task)
     before = prepared.scores(plain, task, key)
-    failed = isinstance(steered, SteeringFailed)
+    after = None if isinstance(steered, SteeringFailed) else prepared.scores(steered, task, key)
     return SideEffect(
-        **{"value": None} if failed else bounds(paired(prepared.scores(steered, task, key), before)),
+        **{"value": None} if after is None else bounds(paired(after, before)),
         task=task,
         metric=key,
         unsteered=number(before.value),
