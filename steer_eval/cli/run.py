@@ -77,7 +77,8 @@ def show_rows(study: Study) -> None:
         shown = table(title, "method", "steering", "score (95% interval)", "better than")
         for row in rows:
             score = "failed" if row.failure else _with_interval(row.metrics[row.primary_metric])
-            name = f"matched to {row.checks}" if row.checks and not row.failure else row.name
+            matched = row.checks not in (None, "none") and not row.failure
+            name = f"matched to {row.checks}" if matched else row.name
             shown.add_row(row.method + " *" * row.winner, name, score, _beaten(row))
         out.print(shown)
     out.print(
