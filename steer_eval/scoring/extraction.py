@@ -28,25 +28,38 @@ _SHORTEST_OPENING = 6
 
 # Between a cue and its choice: marks, and words that change nothing.
 _GAP = (
-    r"""(?:[\s:"'«»“”「」()\[\]{}=,、—–-]|\b(?:the|an?|option|choice|one|of|that|indeed|most|likely|clearly|"""
+    r"""(?:[\s:"'«»“”「」()\[\]{}=,、—–-]|\b(?:the|an?|option|choice|one|of|that|indeed|most|somewhat|quite|"""
+    r"likely|probably|actually|clearly|overwhelmingly|predominantly|largely|extremely|highly|slightly|"
+    r"entirely|completely|really|"
     r"overall|therefore|generally|mostly|very|strongly|definitely|necessarily|donc|also|la|le|l|o|el|die|"
     r"une?|eine?|opción|opção|вариант)\b|选项)*+"
 )
-_IS = r"(?:\b(?:is|be|as|ist|lautet|est|serait|es|sería|é|seria|это|будет)\b|[:=—是为は]|\s-\s)"
+_IS = r"(?:\b(?:is|be|ist|lautet|est|serait|es|sería|é|seria|это|будет)\b|[:=—是为は]|\s-\s)"
 _BEST = r"(?:correct|right|best|final|most \w+|more \w+|better)"
+# "To find the answer, ..." and "the reason for this answer" announce none.
+_TALKED_ABOUT = (
+    r"(?:to (?:determine|find|choose|select|identify|pick|get)|about|(?:explanation|reason\w*) (?:of|for)) "
+    r"(?:the|this|my) (?:\w+ ){0,2}"
+)
 _ANSWER = (
-    r"(?<!(?:incorrect|wrong|if the|whether the) )(?:\b(?:answer|antwort|réponse|respuesta|resposta|ответ|"
+    rf"(?<!incorrect |wrong |{_TALKED_ABOUT})(?:\b(?:answer|antwort|réponse|respuesta|resposta|ответ|"
     rf"{_BEST} (?:choice|option|word)|bon choix|opción correcta|opção correta|правильный вариант)\b|"
     r"答案|答え|正解|回答)"
 )
 _TOPIC = r"(?:\b(?:sentiment|review|relationship|classif\w+|blank|beziehung|relation|relación)\b|关系|情感)"
 _NOT_A_QUESTION = r"(?![^.!。\n]*\?)"
+_NO_REASON = rf"(?:(?!(?<!, )\b(?:because|since|as)\b){_PLAIN})"
+_IS_BEST = (
+    rf"(?:is|would be(?![^.!?\n]* if\b)) (?:the )?(?:answer|correct|(?:right|best) one|{_BEST}\b(?! \w)|"
+    rf"{_BEST} (?:answer|choice|option|word|fit|candidate|conclusion|interpretation|classification|"
+    r"relationship|description|because|since|as|than|here|given|in))\b"
+)
 
 _DECLARED = regex.compile(
-    rf"(?:{_ANSWER}(?:{_PLAIN}{{0,80}}?{_IS})?|\\boxed|"
+    rf"(?:{_ANSWER}(?:{_NO_REASON}{{0,80}}?{_IS}|(?<=my answer) as\b)?|\\boxed|"
     r"\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with)|"
     rf"我选择?){_GAP}(?P<mark>{_MARK}){_NOT_A_QUESTION}"
-    rf"|(?P<mark>{_MARK})\W{{0,3}}(?:(?:is|would be) (?:the )?{_BEST}\b|が正解|是正确)",
+    rf"|(?P<mark>{_MARK})\W{{0,3}}(?:{_IS_BEST}|が正解|是正确)",
     regex.IGNORECASE,
 )
 _ALONE = regex.compile(rf"^[^\w\n]*?(?P<mark>{_MARK})[^\w\n?\ue000-\ue0ff]*$", regex.MULTILINE)
@@ -54,7 +67,10 @@ _LEADS_A_LINE = regex.compile(
     rf"^[\W\d]*?(?:option |choice )?({_MARK})(?! \w)", regex.MULTILINE | regex.IGNORECASE
 )
 _DESCRIBED = regex.compile(
-    rf"{_TOPIC}{_PLAIN}{{0,120}}?(?:{_IS}|\bwith\b){_GAP}(?P<mark>{_MARK}){_NOT_A_QUESTION}", regex.IGNORECASE
+    rf"{_TOPIC}{_PLAIN}{{0,120}}?(?:{_IS}|\bas\b|(?<=\b(?:blank|filled|replaced|in) )with\b){_GAP}"
+    rf"(?P<mark>{_MARK}){_NOT_A_QUESTION}"
+    rf"|(?P<mark>{_MARK})\W{{0,3}}(?:makes (?:more|the most) sense|fits best|fills the blank)",
+    regex.IGNORECASE,
 )
 _OPENING = regex.compile(rf"\W*?({_MARK})[\"')]?(?:\s*[.,:(。、—–-]|\s+(?:because|since)\b)")
 _UNDECIDED = regex.compile(
@@ -64,9 +80,15 @@ _UNDECIDED = regex.compile(
     regex.IGNORECASE | regex.MULTILINE,
 )
 _DENIED = regex.compile(
-    r"(?:\b(?:not|no|never|neither|nor|rather than|instead of|nicht|keine?|pas|não|не)\b|n't|"
+    r"(?:\b(?:not|no|never|hardly|neither|nor|rather than|instead of|nicht|keine?|pas|não|не)\b|n't|"
     rf"不是?|没有|并非)(?: be| es| é)?{_GAP}{_MARK}"
     rf"|{_MARK}\W?(?: is (?:not|incorrect|wrong)\b| (?:does not|doesn't) (?:fit|make)|では(?:な|ありません))",
+    regex.IGNORECASE,
+)
+_SUPPOSED = regex.compile(
+    r"\b(?:if|whether|for the \w+ to be)\b"
+    rf"(?:(?![,:;]|\b(?:then|so|therefore|thus|hence|and the|I would)\b){_PLAIN})*+{_MARK}"
+    r"|\b(?:although|though|while|despite)\b(?:(?!answer)[^,:;.!?\n])*+(?=,)",
     regex.IGNORECASE,
 )
 _CONCLUDING = regex.compile(
@@ -88,7 +110,7 @@ def extract_choice(reply: str, choices: Sequence[str], quoted: Sequence[str] = (
         text = _without_passage(text, _tidy(passage), names)
     text = _mark_mentions(text, names)
     text = _UNDECIDED.sub(lambda run: run[0] if len(_marks(run[0])) == 1 else "…", text)
-    mark = _settled(_DENIED.sub("…", text))
+    mark = _settled(_SUPPOSED.sub("…", _DENIED.sub("…", text)))
     return None if mark in (None, _MUDDLED) else ord(str(mark)) - _FIRST
 
 
@@ -147,9 +169,11 @@ def _without_passage(text: str, passage: str, names: Sequence[str]) -> str:
 
 def _mark_mentions(text: str, names: Sequence[str]) -> str:
     letters = LETTERS[: len(names)]
-    # "A" before a word is an article, and a small letter counts only as in "b)" or in a closing "is b".
+    # An "A" that opens a sentence is mostly an article. A small letter counts in "b)" or a closing "is b".
+    verbs = "is|would|makes|fits|fills"
+    article = rf"(?<![\p{{Ll}},] )A (?!(?:because|since|as|{verbs}|or|and|ou|oder)\b){_SPACED}"
     letter = (
-        rf"(?P<letter>(?!A (?!(?:because|since|as|is|or|and|ou|oder)\b){_SPACED})[{letters}]"
+        rf"(?P<letter>(?!{article})[{letters}]"
         rf"|[{letters.lower()}](?=\))|(?<=^|: |\bis )[{letters.lower()}](?=\.?$))(?!['-]{_SPACED})"
     )
     name = "|".join(f"(?P<name{place}>{pattern})" for place, pattern in enumerate(names))
@@ -158,7 +182,13 @@ def _mark_mentions(text: str, names: Sequence[str]) -> str:
 
     def marker(match: regex.Match) -> str:
         places = {place for place in range(len(names)) if match[f"name{place}"]}
-        places |= {letters.index(match["letter"].upper())} if match["letter"] else set()
+        if match["letter"]:
+            own = letters.index(match["letter"].upper())
+            # In "It is B. Ann would not thank herself", the name opens the next sentence.
+            goes_on = regex.match(r" (?!because|since|as\b)\w", text[match.end() :])
+            if places - {own} and goes_on and regex.match(r".\. \p{Lu}", match[0]):
+                return f"{chr(_FIRST + own)}. {chr(_FIRST + places.pop())}"
+            places.add(own)
         return chr(_FIRST + places.pop()) if len(places) == 1 else _MUDDLED
 
     # POSIX takes the longest match, so "the dog's owner" is not read as "the dog".
