@@ -56,7 +56,7 @@ def _is_baseline(row: Row, of: Row) -> bool:
         return True
     if of.control or of.method == "prompt":
         return False
-    fits = row.checks in (None, of.method) and row.tuned_on in (None, of.tuned_on) and row.rank in (None, 1)
+    fits = row.checks in (None, of.method) and row.tuned_on in (None, of.tuned_on) and not row.runner_up
     return row.method == "prompt" or (row.control and fits)
 
 

@@ -81,6 +81,8 @@ class Row(Record):
     """The task that the weights were tuned on; another than `task` makes this a transfer row."""
     rank: int | None = None
     """Among a tuning run's best, on the training split, from 1."""
+    runner_up: bool = False
+    """Another of those was chosen on the validation split. As a control it is then nobody's baseline."""
     steering: dict[str, Any] | None = None
     """From `Steering.describe`."""
     steering_file: str | None = None

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from optuna.trial import TrialState
 
 from steer_eval.errors import SteerEvalError
+from steer_eval.harness.prepared import Prepared
+from steer_eval.harness.tasks.base import SteerTask
 from steer_eval.search.objective import only_task
-from steer_eval.search.selection import score_candidates
+from steer_eval.search.selection import require_scored, score_candidates
 from steer_eval.search.tuning.prior import Prior, fit_prior, recalibrated
 from steer_eval.search.tuning.trials import Training
 from steer_eval.search.tuning.tune import Tuned, tune
@@ -55,13 +58,13 @@ def _training(run: Run, options: TuningOptions) -> tuple[Training, Training | No
         only_task(tested)
         if options.reference:
             check_answerable(tested)
-    training = Training(prepared, range(options.set_aside, len(prepared)))
+    training = Training(prepared, _places(prepared)[options.set_aside :])
     if options.objective != "default":
         score_candidates(prepared, [None], options.objective, training.places[:1])
     if (evaluation := twin_of(run.config, options)) is None:
         return training, None
     twins = run.prepared(evaluation)
-    twin = Training(twins, range(options.set_aside, len(twins)))
+    twin = Training(twins, _places(twins)[options.set_aside :])
     if _ids(twin) != _ids(training):
         raise SteerEvalError(
             f"{twin.name} trains on other examples than {training.name}, perhaps on its test examples; "
@@ -70,19 +73,28 @@ def _training(run: Run, options: TuningOptions) -> tuple[Training, Training | No
     return training, twin
 
 
+def _places(prepared: Prepared) -> Sequence[int]:
+    """The selector and the pruner see the first examples. Ours are shuffled; others may be sorted."""
+    if isinstance(prepared.tasks[only_task(prepared)], SteerTask):
+        return range(len(prepared))
+    return np.random.RandomState(0).permutation(len(prepared)).tolist()
+
+
 def _ids(training: Training) -> list[Any]:
     return [example.doc.get("example_id", example.doc) for example in training.examples]
 
 
 def _experiment(run: Run, options: TuningOptions, training: Training, twin: Training | None) -> Findings:
-    spaces = feature_spaces(run, options, Training(training.prepared, range(options.set_aside)))
+    set_aside = Training(training.prepared, _places(training.prepared)[: options.set_aside])
+    spaces = feature_spaces(run, options, set_aside)
     tuned = {
         method: tune(training, space, options, run.folder, method, twin, run.on_progress)
         for method, space in spaces.by_method.items()
     }
-    steered = [entry for method, each in tuned.items() for entry in _best(each, method, training, options)]
-    winner = _winner(run, options, [entry for entry in steered if entry.method == "semantic"])
-    steered = [replace(e, fields={**e.fields, "winner": e is winner}) for e in steered]
+    best = {method: _best(each, method, training, options) for method, each in tuned.items()}
+    # The control chooses on validation too, or that choice alone would put the winner ahead of it.
+    chosen = {method: _chosen(run, options, entries) for method, entries in best.items()}
+    steered = [_marked(entry, chosen[method]) for method, entries in best.items() for entry in entries]
     prior = fit_prior(training, options.objective) if "prior" in options.controls else None
 
     own = list(steered)
@@ -97,7 +109,7 @@ def _experiment(run: Run, options: TuningOptions, training: Training, twin: Trai
     for task in options.transfer:
         measured += _rows(run, options, training, task, "test", steered, prior)
 
-    records = [_record(each, method, training, options, winner) for method, each in tuned.items()]
+    records = [_record(each, method, training, options, chosen[method]) for method, each in tuned.items()]
     return Findings(measured=measured, tunings=records, notes=spaces.notes + _notes(training, options))
 
 
@@ -115,14 +127,24 @@ def _best(tuned: Tuned, method: str, training: Training, options: TuningOptions)
     return entries
 
 
-def _winner(run: Run, options: TuningOptions, entries: Sequence[Entry]) -> Entry | None:
+def _chosen(run: Run, options: TuningOptions, entries: Sequence[Entry]) -> Entry | None:
     """The best on the validation split; of equals, the better on the training split."""
     entries = [entry for entry in entries if entry.steering]
     prepared = run.prepared(on_split(run.config, options, "validation"))
     steerings = [entry.steering for entry in entries]
     standings = score_candidates(prepared, steerings, options.objective, None, run.on_progress)
+    for standing in standings:
+        require_scored(standing.metrics)
     scored = [(s.score, entry) for s, entry in zip(standings, entries, strict=True) if math.isfinite(s.score)]
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
+
+
+def _marked(entry: Entry, chosen: Entry | None) -> Entry:
+    marks = {
+        "winner": entry is chosen and entry.method == "semantic",
+        "runner_up": chosen is not None and entry is not chosen,
+    }
+    return replace(entry, fields={**entry.fields, **marks})
 
 
 def _rows(
@@ -139,7 +161,8 @@ def _rows(
     entries = [Entry("none"), *steered]
     if split == "validation":
         entries = [
-            replace(e, fields={**e.fields, "in_sample": bool(e.fields.get("winner"))}) for e in entries
+            replace(e, fields={**e.fields, "in_sample": "rank" in e.fields and not e.fields["runner_up"]})
+            for e in entries
         ]
     measured = measure(run, evaluation, entries, side_effects=(task, split) == (options.task, "test"))
 
@@ -158,11 +181,11 @@ def _same_answers(a: Training, b: Training) -> bool:
 
 
 def _record(
-    tuned: Tuned, method: str, training: Training, options: TuningOptions, winner: Entry | None
+    tuned: Tuned, method: str, training: Training, options: TuningOptions, chosen: Entry | None
 ) -> Tuning:
     best = tuned.best(1)
-    if method == "semantic" and winner and winner.steering:
-        best = [tuned.trials[winner.steering.provenance["trial"]]]
+    if chosen and chosen.steering:
+        best = [tuned.trials[chosen.steering.provenance["trial"]]]
     hosted = [
         id_
         for edit in tuned.space.unit.describe()["edits"]

@@ -58,6 +58,8 @@ def feature_spaces(run: Run, options: TuningOptions, set_aside: Training) -> Spa
         stage, labels = _labels(run, options, saes)
         usable = _labelled(labels, options)
         notes += [f"Labels of layer {part.sae.layer}: {part.kind} ({part.source})." for part in labels.saes]
+        if not options.feature:
+            notes += map(_coverage, labels.saes)
 
     if options.feature:
         chosen = [_usable(usable, place) for place in named]
@@ -143,6 +145,14 @@ def _labels(run: Run, options: TuningOptions, saes: Sequence[LoadedSae]) -> tupl
     folder = run.stage("labels", inputs, write)
     parts = _stored(folder / "labels.json", list[SaeLabels], "saes")
     return folder.name, Labels(tuple(parts), options.embedding_model)
+
+
+def _coverage(part: SaeLabels) -> str:
+    """A small corpus, or one unlike the SAE's own, leaves out features that the task would need."""
+    return (
+        f"Concepts chose among {len({label.index for label in part.labels}):,} of the {part.sae.d_sae:,} "
+        f"features of layer {part.sae.layer}: those with a label that fire, by {part.maxima_source}."
+    )
 
 
 def _stored(path: Path, shape: Any, key: str) -> Any:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -83,6 +84,36 @@ def test_the_command_reports_tuned_rows_beside_their_controls(folder):
     assert semantic == {(1, 3), (1, 4), (2, 5), (2, 9)} and not semantic & random
     assert sorted(layer for layer, _ in random) == [1, 1, 2, 2]
     assert len(study.tunings[0].trials) == len(study.tunings[1].trials)
+
+
+def test_the_random_control_is_chosen_on_validation_like_the_winner(flags, tmp_path, monkeypatch):
+    from steer_eval.study import tuning
+
+    def last_is_best(prepared, steerings, *_):
+        return [SimpleNamespace(score=place, metrics={}) for place, _ in enumerate(steerings)]
+
+    monkeypatch.setattr(tuning, "score_candidates", last_is_best)
+    more = ["--optimiser", "tpe", "--trials", "3", "--limit", "8", "--output", str(tmp_path)]
+    CliRunner().invoke(app, [*flags, *more], catch_exceptions=False)
+    study = stored(tmp_path)
+    (winner,), (control,) = rows(study, winner=True), rows(study, method="random", rank=3)
+    assert winner.rank == 3
+    assert [each.against for each in winner.comparisons if each.against_method == "random"] == [control.id]
+    assert {row.name for row in rows(study, "validation", in_sample=True)} == {winner.name, control.name}
+
+
+def test_a_sorted_data_set_is_not_pruned_on_one_label(flags, tmp_path, monkeypatch):
+    from steer_eval.study import tuning
+
+    data = write_tasks(tmp_path) / "letters.jsonl"
+    data.write_text("\n".join(json.dumps({"text": f"a{n}", "label": n // 60}) for n in range(120)))
+    seen, tune = [], tuning.tune
+    monkeypatch.setattr(tuning, "tune", lambda *given: (seen.append(given[0]), tune(*given))[1])
+    more = ["--include-path", str(tmp_path), "--controls", "", "--epochs", "1"]
+    CliRunner().invoke(app, [*flags, *more, "--output", str(tmp_path / "study")], catch_exceptions=False)
+    labels = [example.doc["label"] for example in seen[0].examples]
+    assert 0.25 <= sum(labels[:16]) / 16 <= 0.75
+    assert sorted(seen[0].places) == list(range(len(labels)))
 
 
 def test_zero_weights_are_the_unsteered_model(folder):
@@ -237,6 +268,8 @@ def test_the_selector_sees_any_tasks_choices_and_answers(flags, server, tmp_path
         True
     ] * 3
     assert len(json.loads(next(tmp_path.glob("stages/*/selection.json")).read_text())["features"]) == 4
+    labelled = json.loads(next(tmp_path.glob("stages/*/labels.json")).read_text())["saes"][0]["labels"]
+    assert f"among {len(labelled)} of the 64 features of layer 1" in " ".join(stored(tmp_path).notes)
 
 
 def test_trials_are_not_stored_while_the_formatter_is_down(tiny_folder, saes, server, real_data, tmp_path):
