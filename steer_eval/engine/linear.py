@@ -18,7 +18,7 @@ class QuickLinears:
     """Holds a rearranged copy of the weights where they fit `budget` bytes. Drop it when they change."""
 
     def __init__(self, model: nn.Module, budget: int) -> None:
-        self._layers = [layer for layer in model.modules() if _is_plain(layer)]
+        self._layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)]
         self._rearrange = sum(layer.weight.nbytes for layer in self._layers) <= budget
         self._weights: dict[nn.Module, Tensor] = {}
 

@@ -19,7 +19,6 @@ language:
       top: 0
       combine: [64]
       strengths: [1, 2]
-  controls: [sae]
   generate:
     select_limit: 12
     test_limit: 30
