@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
+
 from steer_eval.errors import SteerEvalError
 from steer_eval.options import Options
 
@@ -23,6 +25,14 @@ class TaskOptions(Options):
     """A folder of your own task YAML files."""
     seed: int = 1234
     """Seeds sampling and few-shot examples, as lm_eval's --seed does."""
+
+    @field_validator("gen_kwargs")
+    @classmethod
+    def _check_length(cls, given: str | dict[str, Any]) -> str | dict[str, Any]:
+        length = as_settings(given, "gen_kwargs").get("max_gen_toks", 1) if given else 1
+        if isinstance(length, bool) or not isinstance(length, int | float) or not length >= 1 or length % 1:
+            raise ValueError(f"max_gen_toks must be a whole number from 1 up, not {length!r}")
+        return given
 
 
 def as_settings(given: str | dict[str, Any], name: str) -> dict[str, Any]:

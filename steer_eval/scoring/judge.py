@@ -17,7 +17,7 @@ INSTRUCTIONS = (
 )
 MAX_TOKENS = 64
 _VERDICT = re.compile(
-    r"^\W*(?:(?:verdict|grade|judge?ment)\W+)?(in)?correct[^\w\s?]*(?:\s*$|(?<=[.,;!])\s|\s+[-–—]\s)",
+    r"^\W*(?:(?:verdict|grade|judge?ment)\W+)?(in)?correct[^\w\s?:]*(?:\s*$|(?<=[.,;!])\s|\s+[-–—]\s)",
     re.IGNORECASE | re.MULTILINE,
 )
 

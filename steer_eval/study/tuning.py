@@ -222,6 +222,11 @@ def _notes(training: Training, options: TuningOptions) -> list[str]:
     notes = [f"{training.name} was tuned on {len(training.places)} training examples{source}."]
     if "extractor" in settings:
         notes.append(f"The answers to {training.name} were read by {settings['extractor']}.")
+    if training.name.startswith("steer_xwinograd") and options.transfer:
+        notes.append(
+            "XWinograd's rows in other languages include translations of English ones, and the data does not "
+            "say which. So some transfer examples may have been tuned on."
+        )
     if options.feature:
         notes.append(f"The features of {training.name}'s semantic rows were named by the user.")
     return notes

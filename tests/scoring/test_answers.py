@@ -78,6 +78,7 @@ def test_rate_leaves_out_what_does_not_count():
         ('{"verdict": "correct"}', True),
         ("Not correct", None),
         ("Correct answer: Cologne", None),
+        ("Correct:\nCologne", None),
         ("Correct?", None),
         ("CORRECT or INCORRECT", None),
         ("CORRECT\nINCORRECT", None),

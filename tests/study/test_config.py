@@ -61,6 +61,7 @@ def test_paths_belong_to_the_file_and_overrides_to_the_working_folder(config, tm
             "language.generate: unknown key 'test_limt'; did you mean 'test_limit'",
         ),
         ("language.generate.test_limit=0", "greater than 0"),
+        ("language.generate.gen_kwargs.max_gen_toks=x", "max_gen_toks must be a whole number"),
         ("seed", "write key=value"),
         ("seed=[1", "--set seed"),
         ("model.dtype=float32", "has no keys"),
