@@ -108,7 +108,8 @@ def compare(name: str, plain: Plain, steerings: list[Steering], requests: list, 
     else:
         agreement = f"log-likelihoods differ by at most {max(abs(a[0] - b[0]) for a, b in pairs):.2g}"
     print(
-        f"{name}: plain {slow:.2f} s (batch {size}), engine {fast:.2f} s, {slow / fast:.1f} times; {agreement}",
+        f"{name}: plain {slow:.2f} s (batch {size}), engine {fast:.2f} s, {slow / fast:.1f} times;",
+        agreement,
         flush=True,
     )
 

@@ -114,30 +114,35 @@ class Bench:
         )
         for seed in self.options.seeds:
             options = TaskOptions(gen_kwargs="max_gen_toks=32", seed=seed)
-            theirs = [timed(partial(self.baseline.evaluate, s, loaded, seed, limit=64)) for s in steerings]
-            slow = sum(seconds for seconds, _ in theirs)
-            best = steerings[
-                np.argmax([result["results"][task]["clean_lang_acc,none"] for _, result in theirs])
-            ]
+            looped = steerings[: self.options.baseline_candidates]
+            theirs = [timed(partial(self.baseline.evaluate, s, loaded, seed, limit=64)) for s in looped]
+            slow = sum(seconds for seconds, _ in theirs) * len(steerings) / len(looped)
             self.cold()
             with tempfile.TemporaryDirectory() as folder:
                 preparing, prepared = timed(
                     partial(prepare_split, self.lm, task, "validation", 64, options, Path(folder) / "model")
                 )
                 fast, standings = timed(partial(rank_candidates, prepared, steerings))
+                winners = {"on the same draws": rank_candidates(prepared, steerings, race=False)[0].steering}
+            if len(looped) == len(steerings):
+                scores = [result["results"][task]["clean_lang_acc,none"] for _, result in theirs]
+                winners["on lm-eval's draws"] = steerings[np.argmax(scores)]
             fast += preparing
-            held_out = prepare_split(self.lm, task, "test", 100, options)
-            raced, exhaustive = (
-                interval(s.objective) for s in score_candidates(held_out, [standings[0].steering, best])
-            )
-            within = raced.value >= exhaustive.low
-            self.disagreed |= not within
             print(
-                f"racing, {len(steerings)} x 64, seed {seed}: baseline {slow:.1f} s (batch {size}), ours {fast:.1f} s, "
-                f"{slow / fast:.1f} times, on {sum(s.examples for s in standings)} outputs; held out, our winner "
-                f"{raced.value:.2f}, the exhaustive one {exhaustive.value:.2f} "
-                f"({exhaustive.low:.2f} to {exhaustive.high:.2f}){'' if within else ': WORSE'}"
+                f"racing, {len(steerings)} x 64, seed {seed}: baseline {slow:.1f} s (batch {size}, from "
+                f"{len(looped)} candidates), ours {fast:.1f} s, {slow / fast:.1f} times, "
+                f"on {sum(standing.examples for standing in standings)} outputs"
             )
+            held_out = prepare_split(self.lm, task, "test", 100, options)
+            chosen = [standings[0].steering, *winners.values()]
+            raced, *others = (interval(each.objective) for each in score_candidates(held_out, chosen))
+            print(f"  held out, the race's winner {chosen[0].name}: {raced.value:.2f}")
+            for (name, winner), score in zip(winners.items(), others, strict=True):
+                self.disagreed |= raced.value < score.low
+                print(
+                    f"  the exhaustive winner {name}, {winner.name}: {score.value:.2f} "
+                    f"({score.low:.2f} to {score.high:.2f}){', CLEARLY BETTER' * (raced.value < score.low)}"
+                )
 
     def single(self) -> None:
         """One steering through lm-eval's evaluator, as the `lm_eval` command runs it."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def checksum(weight: Tensor) -> int | None:
+def checksum(weight: Tensor) -> tuple[int, int] | None:
     """The sum of the weight's bits, which any edit changes; None if it is offloaded or quantised.
 
     A version counter would miss the common edit through `.data`.
@@ -15,16 +15,25 @@ def checksum(weight: Tensor) -> int | None:
     if weight.is_meta or type(weight) is not Tensor:
         return None
     bits = weight.reshape(-1).view(torch.uint8)
-    aligned = len(bits) % 8 == 0 and bits.storage_offset() % 8 == 0
+    if len(bits) % 8 or bits.storage_offset() % 8:
+        bits = torch.cat([bits, bits.new_zeros(-len(bits) % 8)])
     # A sum alone would miss values that only change places, so a sample is added.
-    words = bits.view(torch.int64) if aligned else bits
-    return hash((int(words.sum()), int(bits[:: len(bits) // 1024 | 1].sum())))
+    words = bits.view(torch.int64)
+    return int(words.sum()), int(bits[:: len(bits) // 1024 | 1].sum())
+
+
+def adapters_in_force(model: Any) -> list[tuple[Any, Any]]:
+    """For each layer with PEFT adapters, whether they are off, and which are active."""
+    layers = (vars(module) for module in model.modules())
+    return [
+        (own.get("_disable_adapters"), own["_active_adapter"]) for own in layers if "_active_adapter" in own
+    ]
 
 
 def state_of(model: Any) -> list[Any]:
     """Differs when the model's weights, adapters or hooks do."""
-    state: list[Any] = [(id(weight), weight.dtype, checksum(weight)) for weight in model.parameters()]
-    for module in model.modules():
-        state += [*module._forward_hooks, *module._forward_pre_hooks]
-        state += [vars(module).get("_disable_adapters"), vars(module).get("_active_adapter")]
-    return state
+    weights = [(id(weight), weight.dtype, checksum(weight)) for weight in model.parameters()]
+    hooks = [
+        key for module in model.modules() for key in (*module._forward_hooks, *module._forward_pre_hooks)
+    ]
+    return [weights, hooks, adapters_in_force(model)]

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 
-_SAMPLED = 4096
+from steer_eval.engine.state import adapters_in_force, checksum
+
 _NOT_CONTENT = ("_name_or_path", "transformers_version")
 
 
 def model_identity(model: Any) -> str:
-    """A hash of the configuration, the dtypes, and values spread evenly over every weight."""
+    """A hash of the configuration, the adapters in force, and every weight's dtype and checksum."""
     settings = [model.config, *getattr(model, "peft_config", {}).values()]
     plain = [{k: v for k, v in each.to_dict().items() if k not in _NOT_CONTENT} for each in settings]
     text = json.dumps(plain, sort_keys=True, default=lambda v: sorted(v) if isinstance(v, set) else str(v))
-    digest = hashlib.sha256(text.encode())
+    digest = hashlib.sha256(f"{text}{adapters_in_force(model)}".encode())
     for name, weight in model.named_parameters():
         digest.update(f"{name}{weight.dtype}{tuple(weight.shape)}".encode())
         for tensor in _content(model, name, weight):
-            sample = tensor.flatten()[:: tensor.numel() // _SAMPLED | 1]
-            digest.update(sample.cpu().float().numpy().tobytes())
+            digest.update(str(checksum(tensor)).encode())
     return digest.hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Hand-written steerings in YAML or JSON: the model arguments, and parts that add up."""
+"""Steerings that users write in YAML or JSON: the model arguments, and parts that add up."""
 
 import operator
 from collections.abc import Callable

@@ -79,7 +79,7 @@ def test_stored_answers_serve_the_same_model_and_steering_only(lm, user_tasks, t
     )
     assert responses(evaluate(lm, STEERINGS, **arguments)[0]) == responses(first[0])
     assert computed == STEERINGS[2:]
-    lm.model.model.layers[1].mlp.up_proj.weight.detach().mul_(2)
+    lm.model.model.layers[1].mlp.up_proj.weight.data[3, 5] = 9
     assert responses(evaluate(lm, STEERINGS, **arguments)[0]) != responses(first[0])
 
 

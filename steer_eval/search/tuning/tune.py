@@ -126,6 +126,7 @@ def _settings(
         "format": FORMAT,
         **options.model_dump(mode="json", include=SearchOptions.model_fields.keys() - unused),
         "model": training.prepared.lm.identity,
+        "think_end_token": training.prepared.lm.think_end_token,
         "features": {feature.name: feature.scale for feature in space.features},
         "directions": space.unit.fingerprint,
         "examples": _content(training),
