@@ -10,8 +10,8 @@ from steer_eval.engine.forward import PartialModel
 from steer_eval.engine.limits import is_out_of_memory
 from steer_eval.engine.packing import packs
 from steer_eval.engine.requests import Input
-from steer_eval.steering.hooks import RowHooks
-from steer_eval.steering.sites import unwrapped
+from steer_eval.steering.hooks import RowHooks, tap
+from steer_eval.steering.sites import Location, unwrapped
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ def _compare(model: PartialModel) -> Probe:
     """Run a small tree in two halves; its last branch must not notice the others."""
     device, count = model.model.device, len(model.blocks)
     branches = [Input(tokens, 0) for tokens in ((5, 6, 7, 8, 9), (5, 6, 7, 10, 11), (5, 6, 7, 12, 13))]
-    expected = model.model(input_ids=torch.tensor([branches[-1].tokens], device=device)).logits[0]
+    outputs: list[Tensor] = []
+    with tap(Location(model.blocks[-1], "output"), outputs.append):
+        logits = model.model(input_ids=torch.tensor([branches[-1].tokens], device=device)).logits[0]
     (pack,) = packs(branches, 64, 64, device)
     seen: list[tuple[int, int]] = []
 
@@ -53,15 +55,21 @@ def _compare(model: PartialModel) -> Probe:
     wanted = torch.from_numpy(pack.paths[branches[-1]]).to(device)
     with model.running():
         below = model.lower(layout, [depth])[depth]
-        found = model.logits(model.upper(layout, RowHooks(model.model, [None]), below, depth, wanted)[0])
+        hidden = model.upper(layout, RowHooks(model.model, [None]), below, depth, wanted)[0]
+        # Checked apart, since half precision rounds large logits, such as GPT-2's, too coarsely to compare.
+        pairs = (hidden, outputs[0][0]), (model.logits(outputs[0][0]), logits)
 
     if [layer for layer, _ in seen] != list(range(count)):
         return Probe("not every block attends exactly once")
-    found, expected = (logits.float().log_softmax(-1) for logits in (found, expected))
     tolerance = 1e-3 if model.model.dtype == torch.float32 and model.autocast is None else 0.1
-    if (
-        found.shape != expected.shape
-        or not ((found - expected).std(-1) <= tolerance * expected.std(-1)).all()
-    ):
-        return Probe("it gives other logits on packed inputs")
+    if not all(_agree(found, expected, tolerance) for found, expected in pairs):
+        return Probe("it gives other results on packed inputs")
     return Probe(token_bytes=sum(size for _, size in seen))
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """By each token's median, which a few huge dimensions cannot hide a difference behind."""
+    if found.shape != expected.shape:
+        return False
+    gap, size = (each.float().abs().median(-1).values for each in (found - expected, expected))
+    return bool((gap <= tolerance * size).all())

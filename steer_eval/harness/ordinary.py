@@ -40,9 +40,9 @@ def answer_in_batches(
     for (decoding, _), waiting in alike.items():
         while waiting:
             length = len(requests[waiting[0]].input.tokens)
-            rows = max(
-                1, min(limits.rows, _MOST_ROWS, limits.tokens * (1 if decoding is None else 8) // length)
-            )
+            # This loop holds logits for every position of a likelihood batch.
+            tokens = limits.tokens // 4 if decoding is None else limits.tokens * 8
+            rows = max(1, min(limits.rows, _MOST_ROWS, tokens // length))
             indices, waiting = waiting[:rows], waiting[rows:]
             batch: list[Any] = [requests[index] for index in indices]
             answers = (_likelihoods if decoding is None else _generations)(lm, steering, batch)

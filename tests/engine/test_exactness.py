@@ -11,7 +11,7 @@ from steer_eval.engine.requests import Decoding, Generation, Likelihood
 from steer_eval.harness.model import SteeredHF
 from steer_eval.sae.source import open_saes
 from steer_eval.steering.steering import Steering
-from tests.models import ARCHITECTURES, LAYERS, WIDTH, tiny_model, tiny_tokenizer
+from tests.models import ARCHITECTURES, GPT2, LAYERS, SMOLLM, WIDTH, tiny_model, tiny_tokenizer
 from tests.reference import assert_plain, random_requests, random_steering, vector_steering
 from tests.saes import tiny_sae_folder
 
@@ -142,3 +142,15 @@ def test_of_tied_tokens_only_the_one_that_greedy_decoding_takes_is_greedy(vocabu
     ((generated, *scored),) = engine.run(steerings, requests)
     assert generated == (0,)
     assert [greedy for _, greedy in scored] == [True, False, False]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_rounding_does_not_keep_a_real_model_in_bfloat16_out_of_the_engine(name):
+    assert SteeredHF(name, dtype="bfloat16").engine.probed.obstacle is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_block_that_mixes_tokens_outside_attention_keeps_a_model_out(dtype):
+    model = tiny_model("llama").to(dtype)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output.cumsum(1))
+    assert "other results" in Engine(model).probed.obstacle
