@@ -28,7 +28,9 @@ def result_plots(source: Source) -> Iterator[Plot]:
     untuned = [row for row in tested if row.experiment not in tuned]
     for family, same in grouped(untuned, lambda r: wording.task_family(r.experiment, r.language)).items():
         primary = same[0].primary_metric
-        keys = [primary, *({f"bleu,{primary.partition(',')[2]}"} & same[0].metrics.keys() - {primary})]
+        # Language control beside quality, whichever of the two is the primary metric.
+        other = f"{'bleu' if 'lang_acc' in primary else 'lang_acc'},{primary.partition(',')[2]}"
+        keys = [primary, *({other} & same[0].metrics.keys())]
         draw = partial(_side_by_side, same, keys, lambda row: wording.language_name(row.language), looks)
         yield Plot(f"{family}: methods on the test split", _BARS, draw)
 

@@ -150,8 +150,8 @@ def _labels(run: Run, options: TuningOptions, saes: Sequence[LoadedSae]) -> tupl
 def _coverage(part: SaeLabels) -> str:
     """A small corpus, or one unlike the SAE's own, leaves out features that the task would need."""
     return (
-        f"Concepts chose among {len({label.index for label in part.labels}):,} of the {part.sae.d_sae:,} "
-        f"features of layer {part.sae.layer}: those with a label that fire, by {part.maxima_source}."
+        f"Features on offer at layer {part.sae.layer}: {len({label.index for label in part.labels}):,} of "
+        f"{part.sae.d_sae:,}, those that have a label and fire. Source of their maxima: {part.maxima_source}."
     )
 
 

@@ -269,7 +269,7 @@ def test_the_selector_sees_any_tasks_choices_and_answers(flags, server, tmp_path
     ] * 3
     assert len(json.loads(next(tmp_path.glob("stages/*/selection.json")).read_text())["features"]) == 4
     labelled = json.loads(next(tmp_path.glob("stages/*/labels.json")).read_text())["saes"][0]["labels"]
-    assert f"among {len(labelled)} of the 64 features of layer 1" in " ".join(stored(tmp_path).notes)
+    assert f"on offer at layer 1: {len(labelled)} of 64" in " ".join(stored(tmp_path).notes)
 
 
 def test_trials_are_not_stored_while_the_formatter_is_down(tiny_folder, saes, server, real_data, tmp_path):
