@@ -1,5 +1,6 @@
 """The `steer-eval` command. Command modules import torch only when they run, which keeps `--help` quick."""
 
+import logging
 import os
 from importlib import import_module
 
@@ -36,6 +37,10 @@ for _name in COMMANDS:
 def main() -> None:
     # Commands show their own progress; lm-eval would add a bar for each task that it builds.
     os.environ.setdefault("TQDM_DISABLE", "1")
+    # lm-eval repeats this for every task, about settings that the config made on purpose.
+    logging.getLogger("lm_eval.evaluator").addFilter(
+        lambda record: "specified through cli" not in str(record.msg)
+    )
     try:
         app()
     except (SteerEvalError, OSError) as error:

@@ -1,6 +1,5 @@
 """`steer-eval run`."""
 
-import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -54,8 +53,6 @@ def run_and_report(options: StudyOptions, folder: Path) -> Study:
     from steer_eval.report.build import build_report
     from steer_eval.study.runner import run_study
 
-    # lm-eval repeats this for every task, about settings that the config made on purpose.
-    logging.getLogger("lm_eval.evaluator").addFilter(lambda record: "specified through cli" not in record.msg)
     with progress_bars(quiet_for=5) as on_progress:
         return run_study(options, folder, on_progress, lambda done: build_report([done], done))
 

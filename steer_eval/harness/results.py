@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lm_eval.loggers.utils import add_env_info, add_tokenizer_info, get_git_commit_hash
+from lm_eval.loggers.utils import add_env_info, add_tokenizer_info, get_commit_from_path
 from lm_eval.utils import handle_non_serializable, sanitize_list
 
 from steer_eval.harness.model import SteeredHF
@@ -28,7 +28,7 @@ _RECORDED = {
 @functools.cache
 def _environment() -> dict[str, Any]:
     """Takes about a second."""
-    found = {"git_hash": get_git_commit_hash()}
+    found = {"git_hash": get_commit_from_path(Path.cwd())}
     add_env_info(found)
     return found
 
