@@ -1,7 +1,7 @@
-"""Quicker linear layers on a CPU.
+"""Quicker bfloat16 linear layers on a CPU, where PyTorch rearranges the weights for oneDNN at every call.
 
-PyTorch sends float32 products to MKL, which on AMD CPUs has half of oneDNN's speed, and in bfloat16 it
-rearranges the weights for oneDNN at every call.
+float32 is left to PyTorch. oneDNN can be twice as quick there, but it rounds more: on SmolLM2 it moved a
+short text's log-likelihood by over 0.001.
 """
 
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ class QuickLinears:
     """Holds a rearranged copy of the weights where they fit `budget` bytes. Drop it when they change."""
 
     def __init__(self, model: nn.Module, budget: int) -> None:
-        self._layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)]
-        self._rearrange = sum(layer.weight.nbytes for layer in self._layers) <= budget
+        layers: list[Any] = [layer for layer in model.modules() if _is_plain(layer)]
+        self._layers = layers if sum(layer.weight.nbytes for layer in layers) <= budget else []
         self._weights: dict[nn.Module, Tensor] = {}
 
     @contextmanager
@@ -37,9 +37,7 @@ class QuickLinears:
             return type(layer).forward(layer, x)
         if layer not in self._weights:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            if self._rearrange:
-                weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
-            self._weights[layer] = weight
+            self._weights[layer] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
         return torch.ops.mkldnn._linear_pointwise(x, self._weights[layer], layer.bias, "none", [], "")
 
 
@@ -53,6 +51,4 @@ def _is_plain(layer: Any) -> bool:
         or torch.backends.cpu.get_cpu_capability()[:3] != "AVX"
     ):
         return False
-    return weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -1,5 +1,6 @@
 """The engine against plain hooks, one steering and one sequence at a time."""
 
+import copy
 from random import Random
 
 import pytest
@@ -12,7 +13,7 @@ from steer_eval.harness.model import SteeredHF
 from steer_eval.sae.source import open_saes
 from steer_eval.steering.steering import Steering
 from tests.models import ARCHITECTURES, GPT2, LAYERS, SMOLLM, WIDTH, tiny_model, tiny_tokenizer
-from tests.reference import assert_plain, random_requests, random_steering, vector_steering
+from tests.reference import assert_plain, plain_likelihood, random_requests, random_steering, vector_steering
 from tests.saes import tiny_sae_folder
 
 
@@ -154,3 +155,16 @@ def test_a_block_that_mixes_tokens_outside_attention_keeps_a_model_out(dtype):
     model = tiny_model("llama").to(dtype)
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output.cumsum(1))
     assert "other results" in Engine(model).probed.obstacle
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_bfloat16_stays_near_float32_also_after_its_weights_are_edited(architecture):
+    model, steering = tiny_model(architecture).bfloat16(), vector_steering(1)
+    engine, requests = Engine(model), [Likelihood((1, 2, 3, n), (n,)) for n in range(10, 30)]
+    for _ in range(2):
+        exact = copy.deepcopy(model).float()
+        expected = [
+            plain_likelihood(exact, steering, each.context, each.continuation)[0] for each in requests
+        ]
+        assert [value for value, _ in engine.run([steering], requests)[0]] == pytest.approx(expected, abs=0.2)
+        model.lm_head.weight.data[10:30] *= -1
