@@ -73,8 +73,8 @@ class Transport:
             choice = completion.choices[0]
             return _without_reasoning(choice.message.content or ""), choice.finish_reason == "length"
         except openai.APIStatusError as error:
-            named = [name for name in wanted if name in sent and name in error.message]
-            if error.status_code not in (400, 422) or not named or not _REFUSAL.search(error.message):
+            named = [name for name in wanted if name in sent and name in _said(error)]
+            if error.status_code not in (400, 422) or not named or not _REFUSAL.search(_said(error)):
                 raise self._explain(error) from None
         except openai.APIConnectionError as error:
             cause = self.redact(str(error.__cause__ or error))
@@ -94,7 +94,7 @@ class Transport:
             return EndpointError(f"{self.endpoint} {fault} the environment variable {self.endpoint.key_env}")
         hint = "; check the model's name, and that the URL ends as in /v1" if status == 404 else ""
         kind = ChatError if status in (400, 413, 422) else EndpointError
-        return kind(f"{self.endpoint} answered HTTP {status}: {self.redact(error.message)[:300]}{hint}")
+        return kind(f"{self.endpoint} answered HTTP {status}: {self.redact(_said(error))[:300]}{hint}")
 
     def _limit_headers(self, request: Any) -> None:
         """The openai package adds account ids and headers from OPENAI_* variables to every request."""
@@ -103,6 +103,11 @@ class Transport:
                 del request.headers[name]
             if self.endpoint.key:
                 request.headers["authorization"] = f"Bearer {self.endpoint.key}"
+
+
+def _said(error: openai.APIStatusError) -> str:
+    """The package's own message leaves out a reason that is not in OpenAI's shape."""
+    return str(error.body or error.message)
 
 
 def _without_reasoning(content: str) -> str:

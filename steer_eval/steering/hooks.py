@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.steering.edits import Edit, Head
+from steer_eval.steering.passes import Passes
 from steer_eval.steering.sites import Location, blocks, decoder, locate
 
 if TYPE_CHECKING:
@@ -195,33 +196,19 @@ def check(model: Any, steering: Steering) -> None:
 def applied(
     model: Any, steering: Steering | None, prompt_length: int | Tensor | None = None
 ) -> Iterator[RowHooks]:
-    """Steer every forward pass of `model`, those of `generate` included.
-
-    `prompt_length` counts the prompt's columns, padding included, for all rows or for each. By default
-    the prompt is the input of the pass that starts a sequence.
-    """
-    hooks = RowHooks(model, [steering])
-    prompt = torch.as_tensor(0 if prompt_length is None else prompt_length)
-    last = torch.empty(0, device=model.device)
+    """Steer every forward pass of `model`, those of `generate` included. `Passes` explains the length."""
+    hooks, passes = RowHooks(model, [steering]), Passes(prompt_length)
 
     def before(module: Any, args: tuple, kwargs: dict) -> None:
-        nonlocal last, prompt
-        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-        inputs = next(value for value in given if value is not None)
-        cache = kwargs.get("past_key_values")
-        start = 0 if cache is None else int(cache.get_seq_length())
-        if prompt_length is None and start == 0:
-            # Without a cache, generate sends the whole sequence again, one token longer.
-            if not (kwargs.get("use_cache") is False and inputs[:, :-1].equal(last.to(inputs.device))):
-                prompt = torch.tensor(inputs.shape[1])
-            last = inputs
-        generated = torch.arange(start, start + inputs.shape[1]) >= prompt.cpu().view(-1, 1) - 1
-        hooks.assign(
-            torch.zeros(len(inputs), dtype=torch.long, device=model.device), generated.to(model.device)
-        )
+        generated = passes.generated(args, kwargs).to(model.device)
+        hooks.assign(torch.zeros(len(generated), dtype=torch.long, device=model.device), generated)
 
     # Every way into the model passes the decoder; PEFT goes round hooks on the outer module.
-    with hooks, decoder(model).register_forward_pre_hook(before, with_kwargs=True):
+    with (
+        hooks,
+        decoder(model).register_forward_pre_hook(before, with_kwargs=True),
+        decoder(model).register_forward_hook(lambda _, __, output: passes.returned(output)),
+    ):
         _APPLIED.append(decoder(model))
         try:
             yield hooks

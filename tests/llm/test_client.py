@@ -93,6 +93,13 @@ def test_an_endpoint_that_keeps_failing_is_left_alone(server):
     assert len(server.requests) <= (chat.GIVE_UP_AFTER + chat.CONCURRENCY) * (RETRIES + 1)
 
 
+@pytest.mark.parametrize("body", [{"detail": "too long"}, {"error": "too long"}, "too long"])
+def test_a_servers_reason_is_passed_on_in_any_shape(server, body):
+    server.script = lambda request: Http(400, body)
+    with pytest.raises(SteerEvalError, match=r"HTTP 400: .*too long"):
+        connect("m", server.url).check()
+
+
 def test_a_reasoning_models_limits_are_learned_once(server):
     def script(request):
         if "max_tokens" in request.body:

@@ -28,6 +28,16 @@ def test_apply_steers_a_users_own_generate(architecture, positions, use_cache):
     assert tuple(made[0, 3:].tolist()) == plain_greedy(model, steering, prompt[0].tolist(), 10)
 
 
+@pytest.mark.parametrize("positions", ["generated", "prompt"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom", "mamba", "rwkv"])
+def test_a_given_prompt_length_holds_whatever_the_model_calls_its_cache(architecture, positions):
+    model, steering = tiny_model(architecture), vector_steering(1, size=3).with_positions(positions)
+    with steering.apply(model, prompt_length=4):
+        for prompt in (TOKENS + 1, TOKENS):
+            made = model.generate(prompt, max_new_tokens=10, do_sample=False, eos_token_id=None)
+    assert tuple(made[0, 4:].tolist()) == plain_greedy(model, steering, TOKENS[0].tolist(), 10)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_resid_post_is_the_next_blocks_input_and_mlp_out_is_added_to_it(architecture):
     model, seen = tiny_model(architecture), []

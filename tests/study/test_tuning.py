@@ -205,7 +205,8 @@ def test_the_papers_configs_run_on_a_tiny_llama(config, tiny_folder, saes, serve
 
 def parrot(folder):
     """A Llama wired to reply `- B`: a list of one concept, a letter and an answer, all in one."""
-    model, tokenizer = tiny_model("llama", tie_word_embeddings=False), tiny_tokenizer()
+    model = tiny_model("llama", tie_word_embeddings=False, max_position_embeddings=16384)
+    tokenizer = tiny_tokenizer()
     tokens = [*tokenizer.encode("]- B", add_special_tokens=False), EOS]
     for name, weight in model.requires_grad_(False).named_parameters():
         weight.fill_("norm" in name)
