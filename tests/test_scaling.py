@@ -147,6 +147,7 @@ def test_weights_quantised_by_bitsandbytes(compare, tmp_path, bits):
         identities.add(SteeredHF(str(tmp_path / "small"), device="cpu").identity)
     assert len(identities) == 2
     lm = compare(tmp_path / "small", ["choose", "read"], {4: 1e-3, 8: 0.5}[bits])
+    assert lm.identity in identities
     assert f"Linear{bits}bit" in type(lm.model.model.layers[0].mlp.up_proj).__name__
 
 

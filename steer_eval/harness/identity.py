@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from steer_eval.engine.state import adapters_in_force, checksum
 
 _NOT_CONTENT = ("_name_or_path", "transformers_version")
+_QUANTISED = WeakTensorKeyDictionary()
 
 
 def model_identity(model: Any) -> str:
@@ -19,10 +21,20 @@ def model_identity(model: Any) -> str:
     text = json.dumps(plain, sort_keys=True, default=lambda v: sorted(v) if isinstance(v, set) else str(v))
     digest = hashlib.sha256(f"{text}{adapters_in_force(model)}".encode())
     for name, weight in model.named_parameters():
-        digest.update(f"{name}{weight.dtype}{tuple(weight.shape)}".encode())
-        for tensor in _content(model, name, weight):
-            digest.update(str(checksum(tensor)).encode())
+        digest.update(_QUANTISED.get(weight) or _checksums(model, name, weight))
     return digest.hexdigest()
+
+
+def note_quantised_weights(model: Any) -> None:
+    """Call before the first forward pass, in which a quantiser may repack its weights for the device."""
+    for name, weight in model.named_parameters():
+        if type(weight) is not torch.nn.Parameter and weight not in _QUANTISED:
+            _QUANTISED[weight] = _checksums(model, name, weight)
+
+
+def _checksums(model: Any, name: str, weight: torch.Tensor) -> bytes:
+    sums = "".join(str(checksum(tensor)) for tensor in _content(model, name, weight))
+    return f"{name}{weight.dtype}{tuple(weight.shape)}{sums}".encode()
 
 
 def _content(model: Any, name: str, weight: torch.Tensor) -> list[torch.Tensor]:

@@ -25,7 +25,7 @@ from steer_eval.harness import ordinary
 from steer_eval.harness.answering import respond, succeeded
 from steer_eval.harness.calls import calls_for
 from steer_eval.harness.delegation import Workers, on_model
-from steer_eval.harness.identity import model_identity
+from steer_eval.harness.identity import model_identity, note_quantised_weights
 from steer_eval.harness.store import AnswerStore
 from steer_eval.options import ModelOptions
 from steer_eval.redaction import without_secrets
@@ -101,6 +101,8 @@ class SteeredHF(HFLM):
             # `hf` divides the examples only where it sees several GPUs, and numbers processes by machine.
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
 
+        if getattr(self.model, "is_quantized", False):
+            note_quantised_weights(self.model)
         memory = None if memory_gb is None else int(float(memory_gb) * GIB)
         limits = Limits.for_device(self.model.device, rows, memory)
         self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
