@@ -14,5 +14,9 @@ Example = TypeVar("Example", bound=Identified)
 
 
 def shuffled(examples: Iterable[Example]) -> list[Example]:
-    """By a hash of each id, and so the same on every machine."""
-    return sorted(examples, key=lambda example: hashlib.sha256(example.example_id.encode()).digest())
+    return sorted(examples, key=lambda example: place(example.example_id))
+
+
+def place(name: str) -> bytes:
+    """The shuffle's sort key: a hash, and so the same on every machine, whichever others are present."""
+    return hashlib.sha256(name.encode()).digest()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from steer_eval.data import flores
 from steer_eval.data.aligned import read_aligned
+from steer_eval.data.order import place
 from steer_eval.data.sources import Table, describe_files, read_jsonl
 from steer_eval.data.splits import SPLITS, check_split, partition
 from steer_eval.errors import SteerEvalError, did_you_mean
@@ -26,6 +27,12 @@ class ParallelText:
     ids: tuple[str, ...]
     """The corpus and the row number in it, so the same in every split and choice of languages."""
     source: str
+
+    def shuffled(self) -> "ParallelText":
+        """By row number alone, so that renaming a corpus does not change what a limit takes."""
+        rows = sorted(range(len(self.ids)), key=lambda row: place(self.ids[row].rpartition("/")[2]))
+        texts = {language: tuple(column[row] for row in rows) for language, column in self.texts.items()}
+        return ParallelText(texts, tuple(self.ids[row] for row in rows), self.source)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from steer_eval.harness.tasks.base import TaskData
 
 
 def documents(language: str, split: str = DEFAULT_SPLIT, corpus: str = "flores", **_: Any) -> TaskData:
-    text = load_parallel(str(corpus), [language], split)
+    text = load_parallel(str(corpus), [language], split).shuffled()
     return TaskData(
         [
             {"example_id": example_id, "text": sentence}

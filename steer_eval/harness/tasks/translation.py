@@ -52,7 +52,7 @@ def documents(
     tokenizer = bleu_tokenizer or translation.bleu_tokenizer(language)
     text = load_parallel(
         str(corpus), [*codes, language], split, flores_codes={language: flores_code} if flores_code else None
-    )
+    ).shuffled()
     docs = []
     for row, (example_id, reference) in enumerate(zip(text.ids, text.texts[language], strict=True)):
         code = codes[row % len(codes)]

@@ -1,4 +1,5 @@
 import math
+import shutil
 
 import lm_eval
 import pytest
@@ -9,6 +10,7 @@ from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
+from steer_eval.data.parallel import SAMPLE_FOLDER, load_parallel
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.registration import TASKS_FOLDER
 from tests.models import BOS
@@ -142,6 +144,32 @@ def test_example_ids_differ_across_splits(name):
         assert set(docs["split"]) == {split}
         ids += docs["example_id"]
     assert len(ids) == len(set(ids))
+
+
+@pytest.mark.parametrize("corpus", ["flores", "sample", "own"])
+def test_a_limit_takes_the_same_scattered_sentences_in_every_task(tmp_path, corpus):
+    if corpus == "own":
+        corpus = str(shutil.copytree(SAMPLE_FOLDER, tmp_path / "own"))
+    settings = {"corpus": corpus, "split": "train"}
+    whole = load_parallel(corpus, ["en", "de"], "train")
+    docs = load("steer_translate_de", **settings).eval_docs
+    ids = list(docs["example_id"])
+    assert sorted(zip(ids, docs["source"], docs["reference"], strict=True)) == sorted(
+        zip(whole.ids, whole.texts["en"], whole.texts["de"], strict=True)
+    )
+    first = ids[: len(ids) // 3]
+    rows = [whole.ids.index(each) for each in first]
+    assert max(rows) - min(rows) > len(ids) / 2
+    for name in "translate_de_prompted", "translate_ja", "translate_en", "perplexity":
+        assert list(load(f"steer_{name}", **settings).eval_docs["example_id"]) == ids
+
+
+def test_renaming_a_corpus_keeps_its_order(tmp_path):
+    first, second = (
+        list(load("steer_perplexity", corpus=str(shutil.copytree(SAMPLE_FOLDER, to))).eval_docs["text"])
+        for to in (tmp_path / "a", tmp_path / "b")
+    )
+    assert first == second
 
 
 def test_the_request_cache_never_serves_other_settings(tmp_path, monkeypatch):
