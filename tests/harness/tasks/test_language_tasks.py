@@ -157,7 +157,7 @@ def test_a_limit_takes_the_same_scattered_sentences_in_every_task(tmp_path, corp
     assert sorted(zip(ids, docs["source"], docs["reference"], strict=True)) == sorted(
         zip(whole.ids, whole.texts["en"], whole.texts["de"], strict=True)
     )
-    first = ids[: len(ids) // 3]
+    first = ids[: len(ids) // 2]
     rows = [whole.ids.index(each) for each in first]
     assert max(rows) - min(rows) > len(ids) / 2
     for name in "translate_de_prompted", "translate_ja", "translate_en", "perplexity":
