@@ -71,6 +71,11 @@ def main(folder, model):
                 env=os.environ | settings | {"STEER_EVAL_CACHE": f"{folder}/cache-{name}"},
                 check=True,
             )
+    command = ["-m", "lm_eval", "--model", "steered_hf", "--tasks", "choose,sample,steer_flores_de"]
+    command += ["--model_args", f"pretrained={model},dtype=float32,steering={folder}/steering.safetensors"]
+    command += ["--include_path", f"{folder}/tasks", "--limit", "5", "--gen_kwargs", "max_gen_toks=24"]
+    command += ["--device", "cpu", "--output_path", f"{folder}/command"]
+    subprocess.run([sys.executable, *launch, *command], env=os.environ | settings, check=True)
 
 
 if __name__ == "__main__":

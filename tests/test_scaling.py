@@ -174,6 +174,10 @@ def test_two_processes_under_accelerate_give_the_one_process_scores(folder, tmp_
             spread["samples"][task].sort(key=lambda sample: (sample["filter"], sample["doc_id"]))
             alone["samples"][task].sort(key=lambda sample: (sample["filter"], sample["doc_id"]))
         assert responses(spread) == pytest.approx(responses(alone), abs=1e-3)
+    (written,) = tmp_path.glob("command/*/results_*.json")
+    by_command = json.loads(written.read_text())["results"]
+    for task, key in ("choose", "acc,none"), ("sample", "sample_len"), ("steer_flores_de", "chrf,full"):
+        assert by_command[task][key] == pytest.approx(one["results"][0]["results"][task][key])
     scores = two["results"][0]["results"]
     assert scores["steer_flores_de"]["chrf,full"] > 0
     assert 0 < scores["steer_mlqa_de"]["judge_acc_any_language,none"] < 1

@@ -1,5 +1,6 @@
 """`steered_hf`: lm-eval's `hf` model under a steering."""
 
+import atexit
 import inspect
 import logging
 import os
@@ -100,6 +101,8 @@ class SteeredHF(HFLM):
         if hasattr(self, "accelerator"):
             # `hf` divides the examples only where it sees several GPUs, and numbers processes by machine.
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
+            # Left to the interpreter's last moments, the group's threads can abort a finished run.
+            atexit.register(self.accelerator.state.destroy_process_group)
 
         if getattr(self.model, "is_quantized", False):
             note_quantised_weights(self.model)
