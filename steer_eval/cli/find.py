@@ -8,7 +8,7 @@ import typer
 
 from steer_eval.cli.console import out, progress_bars
 from steer_eval.discover.options import FindOptions
-from steer_eval.discover.output import SCORES, new_folder, write_found
+from steer_eval.discover.output import new_folder
 from steer_eval.options import ModelOptions
 from steer_eval.search.workers.options import WorkerOptions
 
@@ -36,9 +36,10 @@ def find(
     ),
 ) -> None:
     """Find SAE features, mean-difference vectors or neurons for a language, or between two text files."""
-    with new_folder(output) as folder:
+    with new_folder(output) as (draft, kept):
         from steer_eval.discover import find as finding
         from steer_eval.discover.corpus import read_corpus
+        from steer_eval.discover.found import SCORES, write_found
         from steer_eval.sae.source import open_saes
         from steer_eval.search.workers.start import running_model
 
@@ -47,8 +48,8 @@ def find(
         if options.sae is not None:
             open_saes(options.sae, options.sae_id)
         with progress_bars() as on_progress, running_model(model, workers, on_progress) as lm:
-            steerings = finding.find(lm, options, on_progress)
-        write_found(steerings, options, folder)
+            steerings = finding.find(lm, options, on_progress, kept)
+        write_found(steerings, options, draft)
 
     _show([steering.provenance for steering in steerings], output)
     out.print(f"\nWrote {len(steerings)} steerings and {SCORES} to {output}.", soft_wrap=True)

@@ -2,8 +2,11 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +16,10 @@ from steer_eval.discover.controls import random_like
 from steer_eval.discover.corpus import POSITIVE, Corpus, read_corpus
 from steer_eval.discover.neurons import language_neurons, neuron_sites, neuron_texts
 from steer_eval.discover.options import OTHERS, FindOptions
+from steer_eval.discover.parts import Parts
 from steer_eval.discover.scores import difference_score
-from steer_eval.discover.spread import Recording, probe_on, record_on
+from steer_eval.discover.spread import Recording, probe_on
+from steer_eval.discover.steps import Step, run_steps
 from steer_eval.errors import SteerEvalError
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.loaded import LoadedSae
@@ -66,19 +71,31 @@ class _Search:
         )
 
 
-def _sae_sites(lm: Any, saes: SaeSource, layers: Sequence[int], on_progress: OnProgress) -> list[str]:
-    """Each SAE's site, once it is known to fit the model there."""
-    sites = []
+def _sae_steps(
+    lm: Any, search: _Search, saes: SaeSource, layers: Sequence[int], on_progress: OnProgress
+) -> Iterator[Step]:
+    """Each SAE is checked against the model now, and loaded again for its step: memory holds only one."""
+
+    def run(layer: int, activations: Recording) -> Iterator[Steering]:
+        return _features(search, activations, saes.load(layer))
+
     on_progress("Checking SAEs", 0, len(layers))
     for layer in layers:
         saes.id_at(layer)
     for done, layer in enumerate(layers, 1):
         sae = saes.load(layer)
         sae.encode(probe_on(lm, [sae.site])[sae.site][None])
-        sites.append(sae.site)
+        yield Step(("sae", layer, sae.fingerprint), partial(run, layer), [sae.site])
         del sae
         on_progress("Checking SAEs", done, len(layers))
-    return sites
+
+
+def _neuron_step(lm: Any, search: _Search, rows: Sequence[Sequence[int]], on_progress: OnProgress) -> Step:
+    options, corpus, sites = search.options, search.corpus, neuron_sites(lm.model)
+    texts = neuron_texts(rows, corpus.labels, list(corpus.groups), options.neuron_sentences)
+    if 2 * options.neurons > (units := sum(map(len, probe_on(lm, sites).values()))):
+        raise SteerEvalError(f"neurons: this model has {units}, too few for {options.neurons} at each end")
+    return Step(("neurons",), partial(_neurons, search, sites, on_progress), (), sites, texts)
 
 
 def _choices(scores: Tensor, top: int, combine: Sequence[int]) -> dict[str, tuple[int, list[int]]]:
@@ -116,7 +133,7 @@ def _features(search: _Search, activations: Recording, sae: LoadedSae) -> Iterat
                 )
 
 
-def _mean_differences(search: _Search, activations: Recording, layer: int) -> Iterator[Steering]:
+def _mean_differences(search: _Search, layer: int, activations: Recording) -> Iterator[Steering]:
     means = activations.group_means(resid_post(layer), search.corpus.labels, None, ["mean"])
     for target, against, vector in search.differences(means["mean"]):
         yield search.labelled(
@@ -132,7 +149,7 @@ def _mean_differences(search: _Search, activations: Recording, layer: int) -> It
 
 
 def _neurons(
-    search: _Search, activations: Recording, sites: Sequence[str], on_progress: OnProgress
+    search: _Search, sites: Sequence[str], on_progress: OnProgress, activations: Recording
 ) -> Iterator[Steering]:
     numbers = [search.number(target) for target in search.targets]
     found = language_neurons(
@@ -158,8 +175,13 @@ def _report_missing(search: _Search, found: Sequence[Steering], layers: Sequence
             )
 
 
-def find(lm: Any, options: FindOptions, on_progress: OnProgress = silent) -> list[Steering]:
-    """Steerings towards each target by each method. `lm` is a loaded lm-eval Hugging Face model."""
+def find(
+    lm: Any, options: FindOptions, on_progress: OnProgress = silent, kept: Path | None = None
+) -> list[Steering]:
+    """Steerings towards each target by each method. `lm` is a loaded lm-eval Hugging Face model.
+
+    With a folder `kept`, each method's steerings at each layer go there when found, and a rerun uses them.
+    """
     model, methods = lm.model, options.methods
     corpus = read_corpus(options)
     search = _Search(options, corpus, model.name_or_path)
@@ -169,38 +191,20 @@ def find(lm: Any, options: FindOptions, on_progress: OnProgress = silent) -> lis
     if saes and not saes.layers:
         raise SteerEvalError(f"{saes.name} holds no SAE for a numbered layer")
     layers = sorted(options.layers or (saes.layers if saes else range(len(blocks(model)))))
-    token_sites = _sae_sites(lm, saes, layers, on_progress) if saes else []
-    token_sites += [resid_post(layer) for layer in layers if "mean_diff" in methods]
-    mean_sites, mean_texts = [], frozenset[int]()
+    steps = list(_sae_steps(lm, search, saes, layers, on_progress)) if saes else []
+    for layer in layers if "mean_diff" in methods else ():
+        steps.append(
+            Step(("mean_diff", layer), partial(_mean_differences, search, layer), [resid_post(layer)])
+        )
     if "neurons" in methods:
-        mean_sites = neuron_sites(model)
-        mean_texts = neuron_texts(rows, corpus.labels, list(corpus.groups), options.neuron_sentences)
-        units = sum(map(len, probe_on(lm, mean_sites).values()))
-        if 2 * options.neurons > units:
-            raise SteerEvalError(
-                f"neurons: this model has {units}, too few for {options.neurons} at each end"
-            )
+        steps.append(_neuron_step(lm, search, rows, on_progress))
 
-    found: list[Steering] = []
-    with record_on(
-        lm,
-        rows,
-        token_sites=token_sites,
-        mean_sites=mean_sites,
-        mean_texts=mean_texts,
-        batch_tokens=options.batch_tokens,
-        on_progress=on_progress,
-    ) as activations:
-        if saes:
-            on_progress("Scoring features", 0, len(layers))
-            for done, layer in enumerate(layers, 1):
-                found += _features(search, activations, saes.load(layer))
-                on_progress("Scoring features", done, len(layers))
-            _report_missing(search, found, layers)
-        for layer in layers if "mean_diff" in methods else ():
-            found += _mean_differences(search, activations, layer)
-        if "random" in methods:
-            found += [random_like(steering, options.seed) for steering in found]
-        if mean_sites:
-            found += _neurons(search, activations, mean_sites, on_progress)
-    return found
+    parts = None if kept is None else Parts(kept, model, corpus, rows, options)
+    found = defaultdict(list)
+    for steering in run_steps(lm, rows, steps, options, parts, on_progress):
+        found[steering.provenance["method"]].append(steering)
+    if saes:
+        _report_missing(search, found["sae"], layers)
+    directions = found["sae"] + found["mean_diff"]
+    controls = [random_like(steering, options.seed) for steering in directions if "random" in methods]
+    return directions + controls + found["neurons"]

@@ -1,22 +1,15 @@
 """Folders that hold one run's output and nothing else."""
 
-import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from steer_eval.discover.options import FindOptions
 from steer_eval.errors import SteerEvalError
-from steer_eval.userfiles import write_atomic
 
-if TYPE_CHECKING:
-    from steer_eval.steering.steering import Steering
-
-SCORES = "scores.json"
+PARTS = ".unfinished.parts"
 _LOCK, _DRAFT, _FINISHED = ".unfinished.lock", ".unfinished", ".finished"
 
 
@@ -26,15 +19,15 @@ def require_new(output: Path) -> Path:
     if (folder / _FINISHED).is_dir():
         _publish(folder)
     if folder.exists() and (
-        not folder.is_dir() or {path.name for path in folder.iterdir()} - {_LOCK, _DRAFT}
+        not folder.is_dir() or {path.name for path in folder.iterdir()} - {_LOCK, _DRAFT, PARTS}
     ):
         raise SteerEvalError(f"{output} already exists and is not an empty folder; name another output")
     return folder
 
 
 @contextmanager
-def new_folder(output: Path) -> Iterator[Path]:
-    """A draft folder whose contents appear in `output` only if the block finishes."""
+def new_folder(output: Path) -> Iterator[tuple[Path, Path]]:
+    """A draft folder whose contents appear in `output` if the block finishes, and one that stays if not."""
     folder = require_new(output)
     made = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +41,7 @@ def new_folder(output: Path) -> Iterator[Path]:
         require_new(output)
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        yield draft
+        yield draft, folder / PARTS
         draft.rename(folder / _FINISHED)
         _publish(folder)
     finally:
@@ -62,15 +55,7 @@ def new_folder(output: Path) -> Iterator[Path]:
 
 def _publish(folder: Path) -> None:
     """If this is cut short, the next run finishes it."""
+    shutil.rmtree(folder / PARTS, ignore_errors=True)
     for path in list((folder / _FINISHED).iterdir()):
         path.rename(folder / path.name)
     (folder / _FINISHED).rmdir()
-
-
-def write_found(steerings: Sequence["Steering"], options: FindOptions, folder: Path) -> None:
-    """`NAME.safetensors` for each steering, and their provenance, with layers and scores, in one file."""
-    rows = [{"file": f"{steering.name}.safetensors", **steering.provenance} for steering in steerings]
-    for steering, row in zip(steerings, rows, strict=True):
-        steering.save(folder / row["file"])
-    summary = {"format": 1, "options": options.model_dump(mode="json"), "steerings": rows}
-    write_atomic(folder / SCORES, json.dumps(summary, indent=2, ensure_ascii=False))

@@ -2,6 +2,8 @@
 
 import json
 import random
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -13,14 +15,16 @@ from steer_eval.discover.activations import record, tokenize
 from steer_eval.discover.corpus import Corpus, read_corpus
 from steer_eval.discover.options import TrainOptions
 from steer_eval.discover.output import new_folder
+from steer_eval.discover.parts import Parts
 from steer_eval.errors import SteerEvalError
-from steer_eval.harness.delegation import on_model_into
+from steer_eval.harness.delegation import dealt_out
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.training import SaeQuality, train_sae
 from steer_eval.steering.sites import blocks, resid_post
 from steer_eval.userfiles import write_atomic
 
 HELD_OUT_ONE_IN = 10
+_REPORT = "report.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class SaeReport(SaeQuality):
     layer: int
     training_tokens: int
     held_out_tokens: int
+
+
+Trained = tuple[SaeReport, dict[str, bytes]]
+"""An SAE's report, and its files by name."""
 
 
 def _held_out(corpus: Corpus, options: TrainOptions) -> set[int]:
@@ -48,48 +56,81 @@ def _held_out(corpus: Corpus, options: TrainOptions) -> set[int]:
 def train_saes(
     lm: Any, options: TrainOptions, output: Path, on_progress: OnProgress = silent
 ) -> list[SaeReport]:
-    """Write `output/layer_N` for each layer, and `output/training.json`. `output` must be new or empty."""
-    corpus = read_corpus(options)
-    held = _held_out(corpus, options)
-    with new_folder(output) as folder:
-        return on_model_into(lm, partial(_train, corpus, held, options), folder, on_progress)
+    """Write `output/layer_N` for each layer, and `output/training.json`. `output` must be new or empty.
+
+    After a run that was cut short, only the SAEs that it did not finish are trained.
+    """
+    with new_folder(output) as (draft, kept):
+        return train_into(lm, options, draft, kept, on_progress)
+
+
+def train_into(
+    lm: Any, options: TrainOptions, folder: Path, kept: Path, on_progress: OnProgress = silent
+) -> list[SaeReport]:
+    """Each SAE goes to `kept` as it is finished, and all of them to `folder` at the end."""
+    model, corpus = lm.model, read_corpus(options)
+    held, rows = _held_out(corpus, options), tokenize(lm, corpus.texts)
+    parts = Parts(kept, model, corpus, rows, options)
+    places = {
+        layer: parts.folder(sorted(held), layer)
+        for layer in sorted(options.layers or range(len(blocks(model))))
+    }
+
+    def keep(trained: Trained) -> None:
+        report, files = trained
+        for name, content in files.items():
+            write_atomic(places[report.layer] / "sae" / name, content)
+        write_atomic(places[report.layer] / _REPORT, json.dumps(asdict(report)))
+
+    if missing := [layer for layer, place in places.items() if not (place / _REPORT).exists()]:
+        dealt_out(lm, partial(_train, corpus.source, rows, held, options), missing, keep, on_progress)
+
+    reports = [json.loads((place / _REPORT).read_bytes()) for place in places.values()]
+    for layer, place in places.items():
+        for path in (place / "sae").glob("[!.]*"):
+            write_atomic(folder / f"layer_{layer}" / path.name, path.read_bytes())
+    summary = {
+        "format": 1,
+        "model": model.name_or_path,
+        "corpus": corpus.source,
+        "options": options.model_dump(mode="json"),
+        "saes": reports,
+    }
+    write_atomic(folder / "training.json", json.dumps(summary, indent=2))
+    return [SaeReport(**report) for report in reports]
 
 
 def _train(
-    corpus: Corpus, held: set[int], options: TrainOptions, lm: Any, folder: Path, on_progress: OnProgress
-) -> list[SaeReport]:
-    model = lm.model
-    rows = tokenize(lm, corpus.texts)
-    sites = {layer: resid_post(layer) for layer in sorted(options.layers or range(len(blocks(model))))}
-    reports = []
+    source: str,
+    rows: Sequence[Sequence[int]],
+    held: set[int],
+    options: TrainOptions,
+    lm: Any,
+    layers: Sequence[int],
+    on_progress: OnProgress,
+) -> Iterator[Trained]:
+    model, sites = lm.model, {layer: resid_post(layer) for layer in layers}
     with record(
         model, rows, token_sites=[*sites.values()], batch_tokens=options.batch_tokens, on_progress=on_progress
     ) as activations:
         for layer, site in sites.items():
             # In the corpus's order, so that the batch size plays no part.
             texts = dict(sorted(item for batch in activations.tokens(site) for item in batch.items()))
-            parts = [[x for text, x in texts.items() if (text in held) == side] for side in (False, True)]
-            if min(sum(map(len, part)) for part in parts) < 2:
-                raise SteerEvalError(f"{corpus.source} has too few tokens to train on and measure an SAE")
-            tokens, held_out = map(torch.cat, parts)
-            del texts, parts
-            quality = train_sae(
-                tokens,
-                held_out,
-                options,
-                folder / f"layer_{layer}",
-                metadata={"hook_name": site, "model_name": model.name_or_path, "dataset_path": corpus.source},
-                device=model.device,
-                on_progress=on_progress,
-            )
+            sides = [[x for text, x in texts.items() if (text in held) == side] for side in (False, True)]
+            if min(sum(map(len, side)) for side in sides) < 2:
+                raise SteerEvalError(f"{source} has too few tokens to train on and measure an SAE")
+            tokens, held_out = map(torch.cat, sides)
+            del texts, sides
+            with tempfile.TemporaryDirectory() as folder:
+                quality = train_sae(
+                    tokens,
+                    held_out,
+                    options,
+                    Path(folder),
+                    metadata={"hook_name": site, "model_name": model.name_or_path, "dataset_path": source},
+                    device=model.device,
+                    on_progress=on_progress,
+                )
+                files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
             sizes = {"training_tokens": len(tokens), "held_out_tokens": len(held_out)}
-            reports.append(SaeReport(**asdict(quality), layer=layer, **sizes))
-        summary = {
-            "format": 1,
-            "model": model.name_or_path,
-            "corpus": corpus.source,
-            "options": options.model_dump(mode="json"),
-            "saes": [asdict(report) for report in reports],
-        }
-        write_atomic(folder / "training.json", json.dumps(summary, indent=2))
-    return reports
+            yield SaeReport(**asdict(quality), layer=layer, **sizes), files

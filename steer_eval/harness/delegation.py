@@ -1,14 +1,11 @@
 """How work reaches the weights when other processes hold them. `steer_eval.search.workers` supplies those."""
 
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from steer_eval.engine.requests import OnAnswers, Request
 from steer_eval.progress import OnProgress, silent
 from steer_eval.steering.steering import Steering
-from steer_eval.userfiles import write_atomic
 
 Part = TypeVar("Part")
 T = TypeVar("T")
@@ -51,19 +48,32 @@ def on_model(lm: Any, job: Callable[[Any, OnProgress], T], on_progress: OnProgre
     return workers.each(lambda own, _, send: job(own, lambda *report: send(report)), [None], show)[0]
 
 
-def on_model_into(
-    lm: Any, job: Callable[[Any, Path, OnProgress], T], folder: Path, on_progress: OnProgress = silent
-) -> T:
-    """`on_model` for a job that writes files into the folder that it is given."""
-    if workers_of(lm) is None:
-        return job(lm, folder, on_progress)
+def dealt_out(
+    lm: Any,
+    job: Callable[[Any, Sequence[Part], OnProgress], Iterator[T]],
+    parts: Sequence[Part],
+    on_value: Callable[[T], None],
+    on_progress: OnProgress = silent,
+) -> None:
+    """`job(lm, some parts, on_progress)` on each of the model's workers, or here on all parts.
 
-    def with_files(own: Any, report: OnProgress) -> tuple[T, dict[Path, bytes]]:
-        with tempfile.TemporaryDirectory() as there:
-            value, paths = job(own, Path(there), report), filter(Path.is_file, Path(there).rglob("*"))
-            return value, {path.relative_to(there): path.read_bytes() for path in paths}
+    What it yields is passed on at once. After a worker's death, a value may come twice.
+    """
+    if (workers := workers_of(lm)) is None:
+        for value in job(lm, parts, on_progress):
+            on_value(value)
+        return
 
-    value, files = on_model(lm, with_files, on_progress)
-    for name, content in files.items():
-        write_atomic(folder / name, content)
-    return value
+    def run(own: Any, share: Sequence[Part], send: Send) -> None:
+        for value in job(own, share, lambda *report: send((report, None))):
+            send((None, value))
+
+    def receive(messages: list[tuple[int, Any]]) -> None:
+        for _, (report, value) in messages:
+            if report:
+                on_progress(*report)
+            else:
+                on_value(value)
+
+    count = min(len(workers), len(parts))
+    workers.each(run, [parts[first::count] for first in range(count)], receive)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from steer_eval.discover.output import SCORES
+from steer_eval.discover.found import SCORES
 from steer_eval.errors import SteerEvalError
 from steer_eval.search.options import CandidateOptions
 from steer_eval.steering.sites import layer_of
@@ -58,10 +58,15 @@ def layers_of(steering: Steering) -> list[int]:
 
 
 def _in_folder(folder: Path, language: str | None) -> list[Steering]:
-    files = sorted(
-        path for path in folder.rglob("[!.]*") if path.suffix in _IN_FOLDERS and path.name != SCORES
-    )
-    files = [path for path in files if not path.name.startswith("results_") and path.name != "sweep.json"]
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in _IN_FOLDERS
+        and path.name not in (SCORES, "sweep.json")
+        and not path.name.startswith("results_")
+        # Hidden folders hold what an unfinished `find` has so far.
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
     steerings = [Steering.load(path) for path in files]
     kept = [s for s in steerings if language is None or s.provenance.get("language") in (None, language)]
     if not kept:

@@ -8,16 +8,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from steer_eval.digest import digest
 from steer_eval.discover.corpus import read_corpus
 from steer_eval.discover.options import TrainOptions
-from steer_eval.discover.train import train_saes
+from steer_eval.discover.output import PARTS
+from steer_eval.discover.train import train_into
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.model import SteeredHF
 from steer_eval.harness.prepared import Prepared
 from steer_eval.harness.splits import prepare_split
 from steer_eval.progress import OnProgress, silent
 from steer_eval.sae.source import open_saes
-from steer_eval.study.folder import built_once, digest
+from steer_eval.study.folder import built_once
 from steer_eval.study.options import StudyOptions
 from steer_eval.study.plan import Evaluation
 
@@ -82,7 +84,7 @@ class Run:
 
     def _trained(self, options: TrainOptions) -> Saes:
         def train(draft: Path) -> None:
-            train_saes(self.lm, options, draft, self.on_progress)
+            train_into(self.lm, options, draft, self.folder / PARTS, self.on_progress)
 
         folder = self.stage("saes", [options, list(read_corpus(options).groups.items())], train)
         return Saes(str(folder), None, folder.name)

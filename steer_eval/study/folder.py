@@ -1,18 +1,17 @@
 """A study's folder: one run at a time, stages found by content, and earlier results kept."""
 
-import hashlib
-import json
 import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from steer_eval.digest import digest
+from steer_eval.discover.output import PARTS
 from steer_eval.errors import SteerEvalError
 from steer_eval.study.record import Study
 from steer_eval.userfiles import write_atomic
@@ -24,19 +23,6 @@ _EXPORT = re.compile(
     r"figures/\d\d+-.*\.(svg|pdf)|tables/(verdicts|leaderboard|(weights|\d\d+)-.*)\.(md|csv|tex)"
 )
 _DRAFTS = ".drafts"
-
-
-def digest(*parts: Any) -> str:
-    """A hash of JSON values, options and functions that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()[:16]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
-    if callable(value):
-        return getattr(value, "__qualname__", type(value).__name__)
-    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", str(value))
 
 
 def file_name(text: str) -> str:
@@ -59,6 +45,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
         yield
+        shutil.rmtree(folder / PARTS, ignore_errors=True)
     finally:
         shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
         lock.release()

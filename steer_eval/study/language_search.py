@@ -7,7 +7,8 @@ from pathlib import Path
 
 from steer_eval.discover.corpus import read_corpus
 from steer_eval.discover.find import find
-from steer_eval.discover.output import SCORES, write_found
+from steer_eval.discover.found import read_found, write_found
+from steer_eval.discover.output import PARTS
 from steer_eval.errors import SteerEvalError
 from steer_eval.search.candidates import distinct
 from steer_eval.steering.sites import blocks
@@ -15,7 +16,6 @@ from steer_eval.steering.steering import Steering
 from steer_eval.study.context import Run
 from steer_eval.study.language_plan import find_options, section
 from steer_eval.study.record import FeatureScore
-from steer_eval.userfiles import read_yaml
 
 Pools = dict[str, list[Steering]]
 """Candidates by method."""
@@ -51,13 +51,13 @@ def _searched(run: Run, name: str) -> list[Steering]:
     options = find_options(run.config, name, saes.source if saes else None, saes.sae_id if saes else None)
 
     def build(draft: Path) -> None:
-        write_found(find(run.lm, options, run.on_progress), options, draft)
+        write_found(find(run.lm, options, run.on_progress, run.folder / PARTS), options, draft)
 
     settings = options.model_dump(mode="json", exclude={"sae"})
     folder = run.stage(
         "find", [settings, saes and saes.key, list(read_corpus(options).groups.items())], build
     )
-    return [Steering.load(folder / row["file"]) for row in read_yaml(folder / SCORES, 2**30)["steerings"]]
+    return read_found(folder)
 
 
 def _feature_scores(steerings: Sequence[Steering], pooling: str, against: str) -> list[FeatureScore]:

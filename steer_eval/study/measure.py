@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from steer_eval.digest import digest
 from steer_eval.harness.answering import SteeringFailed
 from steer_eval.harness.metric_keys import higher_is_better, metric_keys, primary_metric
 from steer_eval.harness.prepared import Prepared, Result
@@ -13,7 +14,7 @@ from steer_eval.scoring.statistics import interval, paired
 from steer_eval.search.objective import only_task
 from steer_eval.steering.steering import Steering
 from steer_eval.study.context import Run
-from steer_eval.study.folder import built_once, digest, file_name
+from steer_eval.study.folder import built_once, file_name
 from steer_eval.study.plan import Evaluation, side_effect_evaluations
 from steer_eval.study.record import Candidate, FeatureScore, Interval, Row, SideEffect, Tuning
 from steer_eval.study.reproduce import conditions, lm_eval_command

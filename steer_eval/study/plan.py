@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from steer_eval.data.sources import data_folder
+from steer_eval.digest import digest
 from steer_eval.discover.corpus import read_corpus
 from steer_eval.errors import SteerEvalError
 from steer_eval.harness.catalogue import manager_for
 from steer_eval.harness.options import TaskOptions, as_settings
-from steer_eval.llm.endpoint import base_url
 from steer_eval.sae.source import open_saes
-from steer_eval.study.folder import digest
 from steer_eval.study.options import StudyOptions
+from steer_eval.study.task_checks import check_settings
 from steer_eval.userfiles import located
 
 _READ_THE_CORPUS = ("steer_perplexity", "steer_translate")
@@ -56,7 +56,16 @@ def evaluation(
 
 def side_effect_evaluations(config: StudyOptions) -> list[Evaluation]:
     options = config.side_effects
-    return [evaluation(config, task, "test", options.limit, options) for task in options.tasks]
+    with located("side_effects"):
+        found = [evaluation(config, task, "test", options.limit, options) for task in options.tasks]
+        check_together(found)
+    return found
+
+
+def check_together(evaluations: Sequence[Evaluation]) -> None:
+    """The settings of one part of the config, given the evaluations that share them."""
+    for each in evaluations:
+        check_settings(each.task, each.options, beside=[other.task for other in evaluations])
 
 
 @dataclass(frozen=True)
@@ -115,9 +124,6 @@ def check_tasks(evaluations: Sequence[Evaluation], offline: bool) -> list[str]:
     for each in {digest(e.task, e.metadata, e.options.include_path): e for e in evaluations}.values():
         metadata = each.metadata
         for role in filter(metadata.get, _CHAT_ROLES if offline else ()):
-            if url := metadata.get(f"{role}_url"):
-                with located(role):
-                    base_url(url)
             unchecked.append(f"the {role} and its key")
             metadata = {key: value for key, value in metadata.items() if not key.startswith(role)}
         manager = manager_for([each.task], metadata, include_path=each.options.include_path)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from steer_eval.data.sources import DATA_VARIABLE
+from steer_eval.digest import digest
 from steer_eval.redaction import without_secrets
-from steer_eval.study.folder import digest
 
 # These say where something lies. What lies there is hashed.
 _PLACES = ("data_source", "corpus", "config_source", "dataset_path", "dataset_kwargs")

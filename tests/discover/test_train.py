@@ -66,15 +66,7 @@ def test_refuses_too_little_text(tiny_lm, tmp_path, content, message):
         train_saes(tiny_lm(), TrainOptions(texts=tmp_path / "own.txt"), tmp_path / "saes")
 
 
-def test_an_interrupted_run_leaves_nothing_and_an_earlier_one_is_kept(tiny_lm, tmp_path):
-    def interrupt(step, done, total):
-        if "blocks.1" in step:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        train_saes(tiny_lm(), TrainOptions(**SAMPLE), tmp_path / "saes", interrupt)
-    assert not list(tmp_path.iterdir())
-
+def test_an_earlier_run_is_kept(tiny_lm, tmp_path):
     (tmp_path / "layer_0").mkdir()
     with pytest.raises(SteerEvalError, match="already exists"):
         train_saes(tiny_lm(), TrainOptions(**SAMPLE), tmp_path)

@@ -15,11 +15,13 @@ from typer.testing import CliRunner
 from steer_eval import SteeredHF, SteerEvalError
 from steer_eval.cli.main import app
 from steer_eval.discover.find import find
-from steer_eval.discover.options import FindOptions
+from steer_eval.discover.options import FindOptions, TrainOptions
+from steer_eval.discover.train import train_saes
 from steer_eval.engine.requests import Likelihood
 from steer_eval.harness.delegation import on_model
 from steer_eval.harness.options import TaskOptions
 from steer_eval.options import ModelOptions
+from steer_eval.sae.source import open_saes
 from steer_eval.search.options import SweepOptions
 from steer_eval.search.sweep import sweep
 from steer_eval.search.tuning.tune import tune
@@ -155,7 +157,7 @@ class TestOnePool:
             )
 
         def strike(*report):
-            if killing and report == ("Scoring features", 1, 2):
+            if killing and report[:2] == ("Scoring", 1):
                 kill(lm, 0)
 
         options = FindOptions(
@@ -173,6 +175,14 @@ class TestOnePool:
         if not killing:
             read = lm.workers.each(lambda own, *_: sum(own.rows), [0, 1])
             assert sum(read) == 36 and min(read) > 12
+
+    def test_saes_are_trained_side_by_side_and_are_the_same(self, lm, alone, tmp_path):
+        options = TrainOptions(corpus="sample", sentences=12, layers=[0, 1, 3], width=16, k=4, steps=5)
+        reports = train_saes(lm, options, tmp_path / "spread")
+        assert [r.layer for r in reports] == [r.layer for r in train_saes(alone, options, tmp_path / "one")]
+        for layer in options.layers:
+            found, expected = (open_saes(str(tmp_path / n)).load(layer) for n in ("spread", "one"))
+            torch.testing.assert_close(found.decoder, expected.decoder, rtol=1e-3, atol=1e-4)
 
 
 def test_a_worker_with_other_weights_is_refused(address, alone, tiny_folder):
