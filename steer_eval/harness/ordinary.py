@@ -3,13 +3,14 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch import Tensor
 
 from steer_eval.engine.limits import Limits
@@ -21,8 +22,11 @@ from steer_eval.steering.hooks import applied
 from steer_eval.steering.steering import Steering
 
 _MOST_ROWS = 64
-# In a batch, these count or read the padding; and with beams lm-eval stops all rows on the first rows' text.
-_DEPEND_ON_BATCH = ("num_beams", "max_length", "min_length", "no_repeat_ngram_size")
+_BLIND_TO_PADDING = {
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id"),
+    *("num_beams", "length_penalty", "early_stopping", "min_new_tokens", "suppress_tokens"),
+}
+_READ_PADDING = {"max_length", "min_length", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"}
 
 
 def answer_in_batches(
@@ -30,10 +34,10 @@ def answer_in_batches(
 ) -> Iterator[list[tuple[int, Answer]]]:
     """Yield each batch's answers with their requests' keys."""
     by_position = steering is not None and steering.positions != "all"
-    alike: dict[tuple[Decoding | None, int | None], list[int]] = defaultdict(list)
+    alike: dict[tuple[Decoding | None, object], list[int]] = defaultdict(list)
     for index, request in sorted(requests.items(), key=lambda pair: -len(pair[1].input.tokens)):
         if isinstance(request, Generation):
-            alike[request.decoding, index if _goes_alone(request.decoding) else None].append(index)
+            alike[request.decoding, _batch_key(request)].append(index)
         else:
             alike[None, request.input.prompt if by_position else None].append(index)
 
@@ -49,11 +53,31 @@ def answer_in_batches(
             yield list(zip(indices, answers, strict=True))
 
 
-def _goes_alone(decoding: Decoding) -> bool:
-    """Whether other rows would change the output. transformers also draws for a whole batch at once."""
+def _batch_key(request: Generation) -> object:
+    """Equal for requests that leave each other's output as it is in a batch of one."""
+    decoding = request.decoding
     if not decoding.beyond_engine:
-        return False
-    return bool(decoding.temperature) or any(map(json.loads(decoding.beyond_engine).get, _DEPEND_ON_BATCH))
+        return None
+    settings = json.loads(decoding.beyond_engine).keys() - _BLIND_TO_PADDING
+    # transformers draws for a whole batch at once.
+    if decoding.temperature or settings - _READ_PADDING:
+        return request
+    return len(request.context) if settings else None
+
+
+def _stopping(lm: HFLM, stop: Sequence[str], width: int, count: int) -> Callable[..., Tensor]:
+    """lm-eval's rule for each request alone. In a batch it takes one request's beams for several requests."""
+    rules = [stop_sequences_criteria(lm.tokenizer, list(stop), 0, 1) for _ in range(count)]
+
+    def stopped(tokens: Tensor, scores: Any, **_: Any) -> Tensor:
+        beams = len(tokens) // count
+        leading = tokens[::beams, None, width:].tolist()
+        done = [
+            any(rule(np.array(row), None) for rule in own) for own, row in zip(rules, leading, strict=True)
+        ]
+        return torch.tensor(done, device=tokens.device).repeat_interleave(beams)
+
+    return stopped
 
 
 def _likelihoods(lm: HFLM, steering: Steering | None, requests: Sequence[Likelihood]) -> list[Answer]:
@@ -78,18 +102,24 @@ def _generations(lm: HFLM, steering: Steering | None, requests: Sequence[Generat
         overflows.append(tokens == NOT_FINITE)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens.clamp_min(0)[:, None], 0.0)
 
+    as_in_hf = {"pad_token_id": lm.tokenizer.pad_token_id, "use_cache": True}
     chosen_here = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": list(decoding.eos) or None}
     settings: Any = json.loads(decoding.beyond_engine) if decoding.beyond_engine else chosen_here
-    torch_seed = torch.initial_seed()
-    with applied(lm.model, steering, prompt_length=width):
+    if not settings["do_sample"]:
+        settings.pop("temperature", None)
+    torch_seed, precision = torch.initial_seed(), lm.mixed_precision_dtype
+    with (
+        applied(lm.model, steering, prompt_length=width),
+        torch.autocast(lm.device.type, precision, enabled=precision is not None),
+    ):
         try:
             torch.manual_seed(requests[0].seed)
-            output = lm._model_generate(
-                context=prompts,
+            output = lm.model.generate(
+                input_ids=prompts,
                 attention_mask=(torch.arange(width, device=lm.device) >= starts[:, None]).long(),
-                stop=list(decoding.stop),
+                stopping_criteria=[_stopping(lm, decoding.stop, width, len(requests))],
                 logits_processor=[choose],
-                **{"max_length": width + decoding.max_new_tokens, **settings},
+                **{"max_length": width + decoding.max_new_tokens, **as_in_hf, **settings},
             )
         finally:
             # The run's seed is read from here.
@@ -100,6 +130,8 @@ def _generations(lm: HFLM, steering: Steering | None, requests: Sequence[Generat
     stopper, answers = Stopper(decoding, lm.tokenizer), []
     rows = output[:: len(output) // len(requests), width:].tolist()
     for tokens, overflowed in zip(rows, torch.stack(overflows, dim=1).tolist(), strict=True):
+        while decoding.beyond_engine and len(tokens) > 1 and tokens[-1] == lm.tokenizer.pad_token_id:
+            tokens.pop()
         length = next((n for n in range(1, len(tokens)) if stopper(tokens[:n])), len(tokens))
         answers.append(None if any(overflowed[:length]) else tuple(tokens[:length]))
     return list(answers)
