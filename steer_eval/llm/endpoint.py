@@ -34,10 +34,7 @@ class Endpoint:
 
 def resolve_endpoint(model: str, url: str | None = None, key_env: str | None = None) -> Endpoint:
     """With no `url`: OPENAI_BASE_URL, or else OpenAI. Only that server gets OPENAI_API_KEY unasked."""
-    if not isinstance(model, str) or not model.strip():
-        raise SteerEvalError(f"name a chat model, such as gpt-4.1-mini, not {model!r}")
-    if key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(key_env)):
-        raise SteerEvalError("key_env takes the name of an environment variable, in capitals, never the key")
+    check_names(model, url, key_env)
     default = os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
     url = base_url(default if url is None else url)
     variable = key_env or (OPENAI_KEY if url == default else OTHER_KEY)
@@ -52,6 +49,25 @@ def resolve_endpoint(model: str, url: str | None = None, key_env: str | None = N
             "Use https, unset the variable, or name it as key_env"
         )
     return Endpoint(model.strip(), url, variable, key, is_default=url == default)
+
+
+def check_names(model: str, url: str | None, key_env: str | None) -> None:
+    """All that can be checked without the environment or the network."""
+    if not isinstance(model, str) or not model.strip():
+        raise SteerEvalError(f"name a chat model, such as gpt-4.1-mini, not {model!r}")
+    if key_env is not None:
+        check_key_env(key_env)
+    if url is not None:
+        base_url(url)
+
+
+def check_key_env(name: str) -> None:
+    """No message repeats the name, since it may be the key itself. Some keys are capitals and digits."""
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(name)) or re.search(r"[A-Z0-9]{20}", str(name)):
+        raise SteerEvalError(
+            f"key_env takes the name of an environment variable, such as {OPENAI_KEY}: "
+            "in capitals, with no $, and never the key"
+        )
 
 
 def base_url(url: str) -> str:

@@ -1,5 +1,10 @@
 """How a config names a chat model."""
 
+from typing import Self
+
+from pydantic import model_validator
+
+from steer_eval.llm.endpoint import check_names
 from steer_eval.options import Options
 
 
@@ -12,6 +17,11 @@ class ChatOptions(Options):
     """The API's base URL. Default: OPENAI_BASE_URL, or else OpenAI."""
     key_env: str | None = None
     """The environment variable with the key. Default: OPENAI_API_KEY, or STEER_EVAL_API_KEY with a url."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        check_names(self.model, self.url, self.key_env)
+        return self
 
     def as_metadata(self, role: str) -> dict[str, str]:
         """The task settings that make this model the `judge` or the `formatter`."""

@@ -29,7 +29,9 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> StudyOptions:
         key, equals, text = override.partition("=")
         place = tuple(key.strip().split("."))
         if not equals or not all(place):
-            raise SteerEvalError(f"--set {override}: write key=value, such as side_effects.limit=20")
+            # Only as far as the key, since the rest may be a secret.
+            start = re.split(r"[:=\s]", override.strip())[0]
+            raise SteerEvalError(f"--set {start}: write key=value, such as side_effects.limit=20")
         values = _with_value(values, place, parse_yaml(text, f"--set {key}"), key)
         overridden.append(place)
     config = StudyOptions.parse(values, f"{path} with --set" if overrides else str(path))

@@ -1,5 +1,6 @@
 """The `language` section of a study's config."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -89,6 +90,14 @@ class LanguageOptions(Options):
 
     _lists = field_validator("targets", "controls", mode="before")(listed)
 
+    @field_validator("targets")
+    @classmethod
+    def _codes(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        for code in targets:
+            if not re.fullmatch(r"[a-z]{2,3}([_-]\w+)?", code):
+                raise ValueError(f"{code!r} is not a language code; write a list such as [de, ja]")
+        return targets
+
     @property
     def searches(self) -> dict[str, Search]:
         return {name: search for name, search in self.find.items() if search}
@@ -125,6 +134,12 @@ class LanguageOptions(Options):
             raise ValueError("give a search under find, and at least one of generate, translate and mlqa")
         if self.mlqa and not self.translate:
             raise ValueError("mlqa takes its candidates from translate; add translate, or leave mlqa out")
+        for name, search in self.searches.items():
+            if len(self.targets) == 1 and search.against == self.targets:
+                raise ValueError(
+                    f"find.{name} compares the only target, {self.targets[0]}, with itself; "
+                    "set its against to others or to another language"
+                )
         vectors = [name for name, method in self.methods.items() if method != "neurons"]
         _among("controls", self.controlled, vectors)
         for kind in self.experiments:

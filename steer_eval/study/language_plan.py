@@ -5,11 +5,12 @@ from typing import Any
 
 from steer_eval.discover.corpus import read_corpus
 from steer_eval.discover.options import FindOptions
-from steer_eval.errors import SteerEvalError, did_you_mean
-from steer_eval.harness.catalogue import manager_for
+from steer_eval.errors import SteerEvalError
 from steer_eval.study.language_options import Experiment, LanguageOptions, Search
 from steer_eval.study.options import StudyOptions
 from steer_eval.study.plan import Evaluation, Plan, Work, evaluation, is_local, sae_layers
+from steer_eval.study.task_checks import check_objective, check_settings
+from steer_eval.userfiles import located
 
 _LAYERS_IF_UNKNOWN = 32
 
@@ -83,7 +84,10 @@ def plan_language(config: StudyOptions, offline: bool) -> Plan:
         for method, label in search.names.items():
             counts[label] += _candidates(search, method, len(layers) or _LAYERS_IF_UNKNOWN)
     for question in questions(config):
-        _check_objective(question)
+        each = question.plain.select
+        with located(f"language.{question.kind}"):
+            check_settings(each.task, each.options)
+            check_objective(question.options.objective, each.task, each.options)
         plan += Plan(_work(options, question, counts))
     return plan
 
@@ -133,15 +137,3 @@ def _work(options: LanguageOptions, question: Question, found: dict[str, int]) -
         work += [Work(question.prompted.select, finalists)] * bool(finalists)
         work += [Work(question.prompted.test, 1 + bool(finalists) + in_sample)]
     return work
-
-
-def _check_objective(question: Question) -> None:
-    each, objective = question.plain.select, question.options.objective
-    task = manager_for([each.task], include_path=each.options.include_path).task_index[each.task].cfg
-    filters = [entry["name"] for entry in task.get("filter_list", [{"name": "none"}])]
-    metrics = [entry["metric"] for entry in task["metric_list"]]
-    known = ["default", "paper", *(f"{metric},{name}" for metric in metrics for name in filters)]
-    known += metrics if len(filters) == 1 else []
-    if objective not in known and not (objective.startswith("judge_") and "judge" in each.metadata):
-        hint = did_you_mean(objective, known) or f"; choose from {'; '.join(known)}"
-        raise SteerEvalError(f"language.{question.kind}.objective: {each.task} has no {objective!r}{hint}")

@@ -1,10 +1,11 @@
 """What a study's config holds."""
 
+import re
 from typing import Any, Self, TypeVar
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from steer_eval.discover.options import TrainOptions
+from steer_eval.discover.options import TrainOptions, listed
 from steer_eval.harness.options import TaskOptions
 from steer_eval.llm.options import ChatOptions
 from steer_eval.options import ModelOptions, Options
@@ -44,16 +45,13 @@ class SideEffectOptions(TaskOptions):
     limit: PositiveInt = 100
     """Examples of each task's test split."""
 
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _one_or_more(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    _tasks = field_validator("tasks", mode="before")(listed)
 
 
 class StudyOptions(WorkerOptions, ModelOptions):
     """A whole study."""
 
-    name: str = Field(pattern=r"^\w[\w .+()-]*$", max_length=100)
+    name: str
     """The study's title, and its folder under runs/. Default: the config file's name."""
     seed: int = Field(1234, ge=0, lt=2**32)
     """Seeds every part that does not give its own."""
@@ -66,6 +64,32 @@ class StudyOptions(WorkerOptions, ModelOptions):
     language: LanguageOptions | None = None
     tuning: tuple[TuningOptions, ...] = ()
     """One task's tuning, or a list of them."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _fit_for_a_folder(cls, name: Any) -> Any:
+        if not isinstance(name, str):
+            raise ValueError("write the name as text; put a number in quotation marks")
+        if not re.fullmatch(r"\w[\w .+()-]{0,99}", name):
+            raise ValueError(
+                "it names the study's folder, so use at most 100 letters, digits, spaces and _ . + - ( ), "
+                "starting with a letter or digit. --output chooses where the folder lies"
+            )
+        return name
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _named(cls, model: Any) -> Any:
+        if not isinstance(model, str) or not model.strip():
+            raise ValueError("name one Hugging Face model or folder; each model takes a study of its own")
+        return model
+
+    @field_validator("side_effects", mode="before")
+    @classmethod
+    def _not_a_switch(cls, value: Any) -> Any:
+        if value is None or value is False or isinstance(value, str | list):
+            raise ValueError("write {tasks: [TASK, …]}, or {tasks: []} to turn the checks off")
+        return value
 
     @field_validator("tuning", mode="before")
     @classmethod

@@ -6,10 +6,20 @@ from steer_eval.discover.labels.files import label_files
 from steer_eval.discover.labels.options import CORPUS, NEURONPEDIA
 from steer_eval.errors import SteerEvalError
 from steer_eval.llm.client import connect
-from steer_eval.llm.endpoint import base_url
+from steer_eval.llm.endpoint import check_names
 from steer_eval.search.tuning.storage import check_storage
 from steer_eval.study.options import StudyOptions
-from steer_eval.study.plan import Evaluation, Plan, Work, evaluation, generated_tokens, is_local, sae_layers
+from steer_eval.study.plan import (
+    Evaluation,
+    Plan,
+    Work,
+    check_together,
+    evaluation,
+    generated_tokens,
+    is_local,
+    sae_layers,
+)
+from steer_eval.study.task_checks import check_objective, definitions
 from steer_eval.study.tuning_options import TuningOptions
 from steer_eval.userfiles import located
 
@@ -37,8 +47,24 @@ def plan_tuning(config: StudyOptions, offline: bool) -> Plan:
     plan = Plan()
     for options in map(config.inherited, config.tuning):
         with located(f"tuning on {options.task}"):
+            _check_tasks(config, options)
             plan += _work(config, options) + _features(config, options, offline) + _services(options, offline)
     return plan
+
+
+def _check_tasks(config: StudyOptions, options: TuningOptions) -> None:
+    tested = [on_split(config, options, "test", task) for task in (options.task, *options.transfer)]
+    for each in tested:
+        first, *others = definitions(each.task, each.options)
+        if others:
+            example = f", such as {first['task']}" if "task" in first else ""
+            raise SteerEvalError(f"{each.task} is a group; name single tasks{example}")
+        if options.reference and first.get("output_type", "generate_until") != "generate_until":
+            raise SteerEvalError(
+                f"reference: a chat model can answer only a generative task, and {each.task} is not one"
+            )
+    check_together(tested)
+    check_objective(options.objective, options.task, tested[0].options)
 
 
 def _work(config: StudyOptions, options: TuningOptions) -> Plan:
@@ -84,8 +110,7 @@ def _services(options: TuningOptions, offline: bool) -> Plan:
         with located(role):
             if model and offline:
                 unchecked.append(f"the {role} and its key")
-                if url:
-                    base_url(url)
+                check_names(model, url, key_env)
             elif model:
                 connect(model, url, key_env).check()
     if options.storage and offline:

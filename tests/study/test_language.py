@@ -245,7 +245,7 @@ def test_no_choice_is_made_from_a_few_verdicts(language_config, tmp_path, server
     [
         ("judge={model: gpt-4}", "needs a key"),
         ("side_effects.tasks=[steer_perplexty]", "did you mean 'steer_perplexity'"),
-        ("language.translate.objective=bleu", "did you mean 'bleu,full'"),
+        ("language.translate.objective=bleu", "choose bleu,first_line or bleu,full"),
         ("language.translate.metadata={prompt_style: zwirmer}", "zwirmer"),
         ("language.find.all.layers=[3]", "layer 3 has no SAE"),
         ("sae=null", "needs sae.source or sae.train"),
