@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steer_eval.errors import SteerEvalError
+from steer_eval.report.exports import update_exports
 from steer_eval.report.leaderboard import leaderboard_json
 from steer_eval.report.page import contents_of, render_page
 from steer_eval.report.sources import read_sources
@@ -14,7 +15,8 @@ from steer_eval.userfiles import write_atomic
 def build_report(folders: Sequence[Path], output: Path, export: bool = False) -> Path:
     """Write both files into `output`, and return the page's path. Bad input leaves `output` as it was.
 
-    `export` also writes each figure into `figures/` and each table into `tables/`.
+    `export` also writes each figure into `figures/` and each table into `tables/`. With it or without,
+    earlier exports that no longer match the report are removed.
     """
     output = Path(output).expanduser()
     if output.is_file():
@@ -29,11 +31,14 @@ def build_report(folders: Sequence[Path], output: Path, export: bool = False) ->
         "leaderboard.json": leaderboard_json(sources, output.resolve()),
         "report.html": render_page(contents),
     }
-    if export:
-        for figure in (figure for figures in contents.figures.values() for figure in figures):
-            files |= {f"figures/{figure.name}.svg": figure.svg, f"figures/{figure.name}.pdf": figure.pdf}
-        for name, formats in contents.exports.items():
-            files |= {f"tables/{name}.{end}": table.text for end, table in formats.items()}
+    exports: dict[str, bytes] = {}
+    for figure in (figure for figures in contents.figures.values() for figure in figures):
+        exports[f"figures/{figure.name}.svg"] = figure.svg.encode(errors="replace")
+        exports[f"figures/{figure.name}.pdf"] = figure.pdf
+    for name, formats in contents.exports.items():
+        for end, table in formats.items():
+            exports[f"tables/{name}.{end}"] = table.text.encode(errors="replace")
+    update_exports(output, exports, write=export)
     for name, content in files.items():
         write_atomic(output / name, content)
     return output / "report.html"

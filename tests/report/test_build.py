@@ -112,6 +112,53 @@ def test_a_changed_study_leaves_no_export_of_the_old_one(tmp_path):
     assert {name: (earlier / name).read_bytes() for name in exported} == exported != {}
 
 
+def exported(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.glob("[ft]*/*")}
+
+
+@pytest.mark.parametrize("export", [True, False])
+def test_another_report_leaves_no_stale_export_and_loses_nothing_of_the_users(tmp_path, export, caplog):
+    other = row("none", 0.3, task="other", experiment="other", conditions="other")
+    first, second = write_study(tmp_path / "a", [other, *ROWS]), write_study(tmp_path / "b", [NONE])
+    out = tmp_path / "out"
+    build_report([first], out, export=True)
+    build_report([second], tmp_path / "fresh", export=True)
+    fresh = exported(tmp_path / "fresh")
+    edited = max(exported(out).keys() - fresh.keys())
+    mine = {"figures/01-mine.pdf": b"figure", "tables/notes.md": b"notes"}
+    for name, content in {**mine, edited: b"edited"}.items():
+        (out / name).write_bytes(content)
+
+    build_report([second], out, export)
+    left = exported(out)
+    assert mine.items() <= left.items() <= (fresh | mine).items()
+    assert (left == fresh | mine) == export
+    assert [path.read_bytes() for path in out.glob(f"earlier/*/{edited}")] == [b"edited"]
+    assert edited in caplog.text
+
+
+def test_exports_that_still_hold_stay_and_a_users_file_of_the_same_name_is_kept(tmp_path):
+    study, out = write_study(tmp_path / "study", ROWS), tmp_path / "out"
+    (out / "tables").mkdir(parents=True)
+    (out / "tables/leaderboard.tex").write_text("mine")
+    build_report([study], out)
+    assert exported(out) == {"tables/leaderboard.tex": b"mine"}
+    build_report([study], out, export=True)
+    before = exported(out)
+    for export in False, True:
+        build_report([study], out, export)
+        assert exported(out) == before
+    assert [path.read_text() for path in out.glob("earlier/*/*/*")] == ["mine"]
+
+
+@pytest.mark.parametrize("record", ["{", '{"sha256": {"tables/../paper.tex": "0"}}', '{"format": 2}'])
+def test_a_damaged_record_of_exports_changes_nothing(tmp_path, record):
+    (tmp_path / ".exports.json").write_text(record)
+    with pytest.raises(SteerEvalError, match="damaged"):
+        build_report([write_study(tmp_path / "study", ROWS)], tmp_path, export=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".exports.json", "study"]
+
+
 def test_a_table_is_led_by_the_metric_that_ranks_it(tmp_path):
     other = row("sae", 0.3, name="other", conditions="other", primary_metric="bleu,full")
     boards = page.contents_of(read_sources([write_study(tmp_path, [*ROWS, other])])).boards
