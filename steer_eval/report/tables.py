@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import textwrap
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,22 +51,76 @@ def as_markdown(table: Table) -> Export:
     return Export(line(table.header) + "|---" * len(table.header) + "|\n", list(map(line, table.rows)))
 
 
-_LATEX = str.maketrans(
+_LATEX = (
     {char: "\\" + char for char in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "−": "$-$", "–": "--"}
+    | {'"': r"\textquotedbl{}", "'": r"\textquotesingle{}", "`": r"\textasciigrave{}"}
     # After a line's `\\`, these would be read as its argument.
     | {"[": "{[}", "*": "{*}"}
 )
+_LATEX_HEAD = r"""% Needs \usepackage[T1]{fontenc} (or fontspec) and \usepackage{booktabs,graphicx}.
+\providecommand\steerlines[2]{{\def\arraystretch{.8}%
+  \begin{tabular}[t]{@{}#1@{}}#2\rule[-7pt]{0pt}{0pt}\end{tabular}}}%
+% A character that the font lacks would stop pdfLaTeX, and vanish under the others, so its code is shown.
+\providecommand\steerchar[2]{\ifdefined\Umathcode\iffontchar\font"#2 #1\else[U+#2]\fi
+  \else\ifcsname u8:\detokenize{#1}\endcsname#1\else[U+#2]\fi\fi}%
+\noindent\resizebox*{!}{\ifdim\totalheight>.9\textheight.9\textheight\else\totalheight\fi}{%
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+"""
+_HEADER_WIDTH, _CELL_WIDTH, _NOTE_WIDTH = 12, 26, 90
 
 
 def as_latex(table: Table) -> Export:
-    def line(cells: Iterable[Cell]) -> str:
-        return " & ".join(text.translate(_LATEX) for text in _texts(cells)) + " \\\\\n"
+    """Laid out for a page: text that all rows share stands once, below them, and long cells take lines."""
+    shared = [
+        place
+        for place, cell in enumerate(_first(table))
+        if isinstance(cell, str) and len(table.rows) > 1 and all(row[place] == cell for row in table.rows)
+    ]
+    if len(shared) == len(table.header):
+        shared = []
+    sides = {
+        place: "l" if isinstance(cell, str) else "r"
+        for place, cell in enumerate(_first(table))
+        if place not in shared
+    }
 
-    columns = "".join("l" if isinstance(cell, str) else "r" for cell in _first(table))
-    head = f"% Needs booktabs.\n\\begin{{tabular}}{{{columns}}}\n\\toprule\n{line(table.header)}\\midrule\n"
-    return Export(head, list(map(line, table.rows)), "\\bottomrule\n\\end{tabular}\n")
+    def line(cells: Sequence[Cell], width: int = _CELL_WIDTH) -> str:
+        return " & ".join(_latex_cell(cells[place], side, width) for place, side in sides.items()) + " \\\\\n"
+
+    head = f"\\begin{{tabular}}{{{''.join(sides.values())}}}\n\\toprule\n{line(table.header, _HEADER_WIDTH)}"
+    foot = "\\bottomrule\n"
+    if note := "; ".join(f"{table.header[at]}: {table.rows[0][at]}" for at in shared if table.rows[0][at]):
+        foot += f"\\multicolumn{{{len(sides)}}}{{l}}{{{_latex_cell(note, 'l', _NOTE_WIDTH)}}} \\\\\n"
+    return Export(
+        _LATEX_HEAD + head + "\\midrule\n", list(map(line, table.rows)), foot + "\\end{tabular}}}\n"
+    )
+
+
+def _latex_cell(cell: Cell, side: str, width: int) -> str:
+    (text,) = _texts([cell])
+    if isinstance(cell, str):
+        parts = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        lines = list(map(_latex_text, parts))
+    else:
+        value, *ends = map(_latex_text, re.sub("^-", "−", text).split(" ", 1))
+        lines = [value, *(f"\\scriptsize {each}" for each in ends)]
+    return f"\\steerlines{{{side}}}{{" + "\\\\".join(lines) + "}" if len(lines) > 1 else "".join(lines)
+
+
+def _latex_text(text: str) -> str:
+    def escaped(char: str) -> str:
+        if char in _LATEX or re.match("[ -~À-ÿ‘’“”]", char):
+            return _LATEX.get(char, char)
+        # LuaTeX stops at the replacement character, which labels made from byte tokens hold.
+        if char == "\ufffd" or not char.isprintable():
+            return f"{{[}}U+{ord(char):04X}]"
+        return f"\\steerchar{{{char}}}{{{ord(char):04X}}}"
+
+    # TeX joins two hyphens into a dash, and two commas into a quotation mark.
+    parts = re.split("(?<=[-–])(?=[-–])|(?<=,)(?=,)", unicodedata.normalize("NFC", text))
+    return "\\mbox{}".join("".join(map(escaped, part)) for part in parts)
 
 
 def as_csv(table: Table) -> Export:
