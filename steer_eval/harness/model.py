@@ -31,7 +31,7 @@ from steer_eval.harness.store import AnswerStore
 from steer_eval.options import ModelOptions
 from steer_eval.redaction import without_secrets
 from steer_eval.steering.arguments import STEERING_ARGS, from_model_args
-from steer_eval.steering.edits import finite
+from steer_eval.steering.checks import finite
 from steer_eval.steering.hooks import RowHooks, check
 from steer_eval.steering.sites import blocks
 from steer_eval.steering.steering import Steering

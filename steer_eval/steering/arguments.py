@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.steering.edits import ACTIONS, Features, one_of
+from steer_eval.steering.checks import one_of
+from steer_eval.steering.edits import ACTIONS, Features
 from steer_eval.steering.steering import Steering
 
 STEERING_ARGS = ("feature", "sae", "sae_id", "steering", "strength", "action", "positions")

@@ -11,7 +11,8 @@ import torch
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.loaded import LoadedSae
 from steer_eval.sae.source import open_neuronpedia, open_saes
-from steer_eval.steering.edits import ACTIONS, Features, finite, one_of
+from steer_eval.steering.checks import finite, one_of
+from steer_eval.steering.edits import ACTIONS, Features
 
 # A plus sign after `@` or inside `1e+3` belongs to the weight.
 _JOINER = re.compile(r"(?<!@)(?<![0-9.][eE])\+")

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.steering.edits import Edit, Head
+from steer_eval.steering.edit import Edit
 from steer_eval.steering.passes import Passes
 from steer_eval.steering.sites import Location, blocks, decoder, locate
+from steer_eval.steering.steered_edits import Head
 
 if TYPE_CHECKING:
     from steer_eval.steering.steering import Steering

@@ -10,7 +10,8 @@ import torch
 
 from steer_eval.errors import SteerEvalError, did_you_mean
 from steer_eval.steering.arguments import from_model_args
-from steer_eval.steering.edits import Neurons, Vector, finite
+from steer_eval.steering.checks import finite
+from steer_eval.steering.edits import Neurons, Vector
 from steer_eval.steering.features import parse_features
 from steer_eval.steering.sites import resid_post
 from steer_eval.steering.steering import Steering

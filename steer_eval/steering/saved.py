@@ -11,7 +11,9 @@ from torch import Tensor
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.encoder import Encoder
-from steer_eval.steering.edits import Edit, Features, Head, Neurons, Projection, Vector
+from steer_eval.steering.edit import Edit
+from steer_eval.steering.edits import Features, Neurons, Vector
+from steer_eval.steering.steered_edits import Head, Projection
 from steer_eval.steering.steering import Steering
 from steer_eval.userfiles import MB, existing_file, write_atomic
 

@@ -13,9 +13,12 @@ from torch import Tensor
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.loaded import LoadedSae
 from steer_eval.sae.source import open_saes
-from steer_eval.steering.edits import Edit, Head, Projection, Vector, finite, one_of
+from steer_eval.steering.checks import finite, one_of
+from steer_eval.steering.edit import Edit
+from steer_eval.steering.edits import Vector
 from steer_eval.steering.features import features_of
 from steer_eval.steering.saved import MAX_TENSOR_FILE_BYTES
+from steer_eval.steering.steered_edits import Head, Projection
 from steer_eval.steering.steering import Steering, made_for
 from steer_eval.userfiles import MAX_SETTINGS_BYTES, Row, existing_file, located, read_table
 

@@ -18,9 +18,12 @@ from torch import Tensor
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.encoder import content_hash
 from steer_eval.sae.loaded import LoadedSae
-from steer_eval.steering.edits import Edit, Features, Neurons, Projection, Vector, finite, one_of
+from steer_eval.steering.checks import finite, one_of
+from steer_eval.steering.edit import Edit
+from steer_eval.steering.edits import Features, Neurons, Vector
 from steer_eval.steering.features import features_of, resolve_features
 from steer_eval.steering.sites import resid_post
+from steer_eval.steering.steered_edits import Projection
 
 POSITIONS = ("all", "generated", "prompt")
 

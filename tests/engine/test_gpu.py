@@ -7,7 +7,8 @@ import torch
 
 from steer_eval.engine.engine import Engine
 from steer_eval.engine.requests import Decoding, Generation
-from steer_eval.steering.edits import Neurons, Projection
+from steer_eval.steering.edits import Neurons
+from steer_eval.steering.steered_edits import Projection
 from steer_eval.steering.steering import Steering
 from tests.models import WIDTH, tiny_model
 from tests.reference import random_requests, vector_steering

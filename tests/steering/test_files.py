@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.source import open_saes
-from steer_eval.steering.edits import Head, Neurons, Projection, Vector
+from steer_eval.steering.edits import Neurons, Vector
+from steer_eval.steering.steered_edits import Head, Projection
 from steer_eval.steering.steering import Steering
 from tests.models import WIDTH, tiny_model
 from tests.saes import sparsify_folder, tiny_sae_folder

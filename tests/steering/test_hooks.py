@@ -5,9 +5,10 @@ import torch
 from lm_eval.models.hf_steered import SteeredModel
 
 from steer_eval.errors import SteerEvalError
-from steer_eval.steering.edits import Head, Vector
+from steer_eval.steering.edits import Vector
 from steer_eval.steering.hooks import check
 from steer_eval.steering.sites import blocks
+from steer_eval.steering.steered_edits import Head
 from steer_eval.steering.steering import Steering
 from tests.models import ARCHITECTURES, WIDTH, tiny_model
 from tests.reference import plain_greedy, vector_steering

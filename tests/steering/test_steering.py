@@ -6,7 +6,8 @@ import torch
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.source import open_saes
-from steer_eval.steering.edits import Head, Neurons, Projection, Vector
+from steer_eval.steering.edits import Neurons, Vector
+from steer_eval.steering.steered_edits import Head, Projection
 from steer_eval.steering.steering import Steering
 from tests.models import WIDTH, tiny_model
 from tests.saes import tiny_sae_folder
