@@ -1,5 +1,7 @@
 """The `steer-eval` command. Command modules import torch only when they run, which keeps `--help` quick."""
 
+import atexit
+import gc
 import logging
 import os
 from importlib import import_module
@@ -35,6 +37,9 @@ for _name in COMMANDS:
 
 
 def main() -> None:
+    # A full collection walks all that torch and transformers import: a third of a short command's time.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
     # Commands show their own progress; lm-eval would add a bar for each task that it builds.
     os.environ.setdefault("TQDM_DISABLE", "1")
     # lm-eval repeats this for every task, about settings that the config made on purpose.

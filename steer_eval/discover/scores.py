@@ -25,7 +25,7 @@ def pool(values: Tensor, pooling: Pooling) -> Tensor:
     if pooling == "mean":
         return values.mean(0)
     # Few features are active on half of the tokens, and only those need sorting.
-    busy = values.count_nonzero(0) * 2 >= len(values)
+    busy = values.sign().abs_().sum(0) * 2 >= len(values)
     ranked = values[:, busy].sort(0).values
     medians = values.new_zeros(values.shape[1])
     medians[busy] = (ranked[len(values) // 2] + ranked[(len(values) - 1) // 2]) / 2

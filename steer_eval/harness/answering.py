@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -104,15 +105,17 @@ def _answers(
         def receive(batch: list[tuple[int, int, Answer]]) -> None:
             for steering, request, answer in batch:
                 known[names[steering]][indices[request]] = answer
-            if store:
-                store.write((names[s], keys[indices[r]], answer) for s, r, answer in batch)
+            if write:
+                write((names[s], keys[indices[r]], answer) for s, r, answer in batch)
             report()
 
         return receive
 
     report()
-    for indices, names in lacking.items():
-        compute([distinct[name] for name in names], [requests[i] for i in indices], receiver(names, indices))
+    with store.writing() if store else nullcontext() as write:
+        for indices, names in lacking.items():
+            some = [requests[i] for i in indices]
+            compute([distinct[name] for name in names], some, receiver(names, indices))
     return ([[known[name][i] for i in call] for call in slots] for name in map(_fingerprint, steerings))
 
 

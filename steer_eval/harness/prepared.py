@@ -17,7 +17,7 @@ from steer_eval.harness.answering import SteeringFailed, respond, succeeded
 from steer_eval.harness.calls import Call, calls_for
 from steer_eval.harness.metric_keys import metric_keys
 from steer_eval.harness.model import SteeredHF
-from steer_eval.harness.rescoring import for_rescoring
+from steer_eval.harness.rescoring import filter_and_forget_documents, for_rescoring
 from steer_eval.harness.results import run_info
 from steer_eval.harness.store import AnswerStore
 from steer_eval.progress import OnProgress, silent
@@ -74,7 +74,7 @@ class Prepared:
     ) -> Iterator[Result | SteeringFailed]:
         """Like `evaluate`, with a failed steering's error in its place.
 
-        A `brief` result has metrics and samples, but no standard errors and no record of the run.
+        A `brief` result has metrics and samples, but no standard errors, `doc_hash` or record of the run.
         """
         for steering in steerings:
             self.lm.check(steering)
@@ -126,6 +126,8 @@ class Prepared:
             task = tasks[name] = copy.copy(self.tasks[name])
             task._instances = []
             task.doc_iterator = partial(task.documents.each, [(e.doc_id, e.doc) for e in examples])
+            if brief:
+                task.apply_filters = partial(filter_and_forget_documents, task)
             for example in examples:
                 for instance, repeats in zip(example.instances, example.calls, strict=True):
                     fresh = replace(instance, resps=[], filtered_resps={})

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import sqlite3
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from steer_eval.engine.requests import Answer, Request
 from steer_eval.errors import SteerEvalError
 
 FORMAT = 1
+_GATHERED_SECONDS = 0.5
+Stored = tuple[str, bytes, Answer]
+"""A steering's fingerprint, a request's key, and the answer."""
 
 
 def request_key(request: Request) -> bytes:
@@ -49,13 +54,32 @@ class AnswerStore:
                     found[request] = None if answer is None else tuple(answer)
         return found
 
-    def write(self, answers: Iterable[tuple[str, bytes, Answer]]) -> None:
+    def write(self, answers: Iterable[Stored]) -> None:
         with self._connection() as database:
             rows = (
                 (_digest(self.model_identity + name), request, json.dumps(answer))
                 for name, request, answer in answers
             )
             database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", rows)
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Iterable[Stored]], None]]:
+        """A `write` that gathers quick batches: a kill loses at most `_GATHERED_SECONDS` of finished work."""
+        waiting: list[Stored] = []
+        written = -math.inf
+
+        def write(answers: Iterable[Stored]) -> None:
+            nonlocal waiting, written
+            waiting.extend(answers)
+            if time.monotonic() - written > _GATHERED_SECONDS:
+                self.write(waiting)
+                waiting, written = [], time.monotonic()
+
+        try:
+            yield write
+        finally:
+            if waiting:
+                self.write(waiting)
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 NORMALIZATIONS = ("none", "layer_norm", "constant_norm_rescale")
 
@@ -48,12 +49,14 @@ class Encoder:
             x = (x - x.mean(-1, keepdim=True)) / (self.unit(x) + 1e-5)
         else:
             x = self._centred(x) / self.unit(x)
-        pre = (x - self.input_bias) @ self.weight + self.bias
+        pre = linear(x - self.input_bias, self.weight.T, self.bias)
         if self.k is not None:
             top = (pre.abs() if self.signed else pre).topk(self.k, sorted=False).indices
             values = pre.gather(-1, top)
             return torch.zeros_like(pre).scatter_(-1, top, values if self.signed else values.relu())
-        return pre.relu() if self.threshold is None else pre.relu() * (pre > self.threshold)
+        if self.threshold is None:
+            return pre.relu_()
+        return pre.masked_fill_(pre <= self.threshold.clamp_min(0), 0.0)
 
     def unit(self, x: Tensor) -> Tensor | float:
         """The factor by which decoding undoes each token's normalization: [..., 1], or 1 without any."""

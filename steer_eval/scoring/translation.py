@@ -1,6 +1,7 @@
 """sacrebleu's BLEU and chrF, split into per-sentence statistics and a score of their sum."""
 
 import functools
+from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -17,11 +18,11 @@ def bleu_tokenizer(language: str) -> str:
 
 
 def bleu_statistics(hypothesis: str, reference: str, tokenizer: str) -> list[int]:
-    return _statistics(_bleu(tokenizer), hypothesis, reference)
+    return list(_statistics(_bleu(tokenizer), hypothesis, reference))
 
 
 def chrf_statistics(hypothesis: str, reference: str) -> list[int]:
-    return _statistics(_CHRF, hypothesis, reference)
+    return list(_statistics(_CHRF, hypothesis, reference))
 
 
 @CorpusMetric
@@ -49,9 +50,17 @@ def _bleu(tokenizer: str) -> BLEU:
     return BLEU(tokenize=tokenizer, references=[[""]])
 
 
-def _statistics(metric: BLEU | CHRF, hypothesis: str, reference: str) -> list[int]:
-    (counts,) = metric._extract_corpus_statistics([_one_line(hypothesis)], [[_one_line(reference)]])
-    return counts
+@functools.lru_cache(2**14)
+def _statistics(metric: BLEU | CHRF, hypothesis: str, reference: str) -> tuple[int, ...]:
+    """The same output often comes again: under the other filter, or from another candidate."""
+    text = metric._preprocess_segment(_one_line(hypothesis))
+    return tuple(metric._compute_segment_statistics(text, _ngrams(metric, reference)))
+
+
+@functools.lru_cache(2**11)
+def _ngrams(metric: BLEU | CHRF, reference: str) -> dict[str, Any]:
+    """There is room for a FLORES split under both metrics."""
+    return metric._cache_references([[_one_line(reference)]])[0]
 
 
 def _one_line(text: str) -> str:

@@ -1,5 +1,6 @@
 """The `language_id` filter, and the language metrics of the responses that it has described."""
 
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -41,16 +42,22 @@ class LanguageId(Filter):
         ]
 
     def _read(self, text: str, identifier: LanguageIdentifier) -> Response | str:
+        if self.details:
+            return Response(_described(text, identifier))
         found = identifier.detect(text)
-        if not self.details:
-            return found.language if found.score > THRESHOLD else UNDETERMINED
-        return Response(
-            text=text,
-            language=found.language,
-            score=found.score,
-            loop=has_loop(text),
-            one_word=is_one_word(text),
-        )
+        return found.language if found.score > THRESHOLD else UNDETERMINED
+
+
+@functools.lru_cache(2**13)
+def _described(text: str, identifier: LanguageIdentifier) -> Mapping[str, Any]:
+    found = identifier.detect(text)
+    return {
+        "text": text,
+        "language": found.language,
+        "score": found.score,
+        "loop": has_loop(text),
+        "one_word": is_one_word(text),
+    }
 
 
 def first_line(resps: Iterable[Sequence[str]], docs: object) -> list[list[str]]:
