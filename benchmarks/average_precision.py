@@ -1,16 +1,16 @@
 """Language neurons' average precision: speed against scikit-learn, and peak memory at an 8B model's size.
 
-python benchmarks/average_precision.py speed
-python benchmarks/average_precision.py memory    # writes a temporary file of 17 GB
+python -m benchmarks.average_precision speed
+python -m benchmarks.average_precision memory    # writes a temporary file of 17 GB
 """
 
 import argparse
 import resource
 import sys
-import time
 
 import numpy as np
 
+from benchmarks.timing import timed
 from steer_eval.discover.average_precision import average_precision
 
 TEXTS, LANGUAGES = 3000, 6
@@ -20,12 +20,8 @@ WIDTHS = (4096, 1024, 1024, 4096, 14336, 14336, 4096) * 33
 
 
 def best_of_three(function, *arguments):
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        result = function(*arguments)
-        seconds.append(time.perf_counter() - start)
-    return result, min(seconds)
+    seconds, results = zip(*(timed(lambda: function(*arguments)) for _ in range(3)), strict=True)
+    return results[0], min(seconds)
 
 
 def speed():
@@ -62,9 +58,9 @@ def memory():
             responses = torch.randn(len(texts), max(WIDTHS) + len(WIDTHS))
             for number, (site, width) in enumerate(zip(sites, WIDTHS, strict=True)):
                 activations.store(site, True, texts.tolist(), responses[:, number : number + width])
-        start = time.perf_counter()
-        language_neurons(activations, sites, LABELS.tolist(), range(LANGUAGES), 1000)
-        seconds = time.perf_counter() - start
+        seconds, _ = timed(
+            lambda: language_neurons(activations, sites, LABELS.tolist(), range(LANGUAGES), 1000)
+        )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{sum(WIDTHS):,} units x {TEXTS:,} texts, {seconds:.0f} s, {peak / 1e9:.2f} GB")
 

@@ -7,8 +7,6 @@ length, since random weights would never stop by themselves.
 """
 
 import argparse
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 from random import Random
@@ -17,6 +15,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from benchmarks.timing import timed
 from steer_eval.engine.engine import Engine
 from steer_eval.engine.requests import Decoding, Generation, Likelihood
 from steer_eval.steering.steering import Steering
@@ -25,12 +24,6 @@ SHAPES = {
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
     "tiny": {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 5, "vocab_size": 1000},
 }
-
-
-def timed(work: Callable[[], object]) -> tuple[float, object]:
-    start = time.perf_counter()
-    value = work()
-    return time.perf_counter() - start, value
 
 
 class Plain:

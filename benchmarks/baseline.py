@@ -3,7 +3,6 @@
 import contextlib
 import io
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,15 +12,10 @@ import torch
 from lm_eval import evaluator
 from lm_eval.models.hf_steered import SteeredModel
 
+from benchmarks.timing import timed
 from steer_eval.harness.catalogue import manager_for
 from steer_eval.steering.sites import blocks, layer_of
 from steer_eval.steering.steering import Steering
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    value = work()
-    return time.perf_counter() - start, value
 
 
 def load_task(task: str, split: str = "validation", **gen_kwargs: Any) -> dict[str, Any]:

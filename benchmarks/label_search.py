@@ -9,12 +9,13 @@ import os
 import random
 import statistics
 import tempfile
-import time
+from functools import partial
 
 import safetensors.torch
 import torch
 from sentence_transformers import util
 
+from benchmarks.timing import timed
 from steer_eval.discover.labels.labels import Label, Labels, SaeIdentity, SaeLabels
 from steer_eval.discover.labels.options import LabelOptions
 from steer_eval.discover.labels.search import CHUNK, LabelIndex, chunk_file, load_embedder
@@ -41,12 +42,6 @@ def fill_cache(model, texts):
         write_atomic(chunk_file(model, chunk), content)
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    result = function(*arguments)
-    return result, time.perf_counter() - start
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--labels", type=int, default=65536)
@@ -63,10 +58,10 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ[CACHE_VARIABLE] = cache
         if args.embed:
-            print(f"embedding every label: {timed(LabelIndex, labels)[1]:.1f} s")
+            print(f"embedding every label: {timed(partial(LabelIndex, labels))[0]:.1f} s")
         else:
             fill_cache(args.model, texts)
-        index, seconds = timed(LabelIndex, labels)
+        seconds, index = timed(partial(LabelIndex, labels))
         files = [
             chunk_file(args.model, texts[start : start + CHUNK]) for start in range(0, len(texts), CHUNK)
         ]
@@ -80,13 +75,13 @@ def main():
         hits = util.semantic_search(embedder.encode(query, convert_to_tensor=True).cpu(), vectors, top_k=20)
         return [hit["corpus_id"] for hit in hits[0]]
 
-    runs = [[timed(search, query) for search in (ours, plain)] for query in queries]
+    runs = [[timed(partial(search, query)) for search in (ours, plain)] for query in queries]
     for name, results in zip(("steer-eval", "semantic_search"), zip(*runs, strict=True), strict=True):
-        times = [1000 * seconds for _, seconds in results]
+        times = [1000 * seconds for seconds, _ in results]
         print(f"{name}: median {statistics.median(times):.1f} ms, slowest {max(times):.1f} ms")
-    print(f"the same top 20 for {sum(a[0] == b[0] for a, b in runs)} of {len(runs)} queries")
+    print(f"the same top 20 for {sum(a[1] == b[1] for a, b in runs)} of {len(runs)} queries")
     sample = phrases(512, 7, seed=2)
-    print(f"embedding: {512 / timed(lambda: embedder.encode(sample, batch_size=128))[1]:.0f} labels/s")
+    print(f"embedding: {512 / timed(lambda: embedder.encode(sample, batch_size=128))[0]:.0f} labels/s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time steer-eval beside lm-eval's `steered` model, and check that their answers agree.
 
-STEER_EVAL_DATA=data python -m benchmarks.speed [likelihood generation racing single scaling]
+STEER_EVAL_DATA=data python -m benchmarks.speed [likelihood generation racing single ordinary scaling]
 """
 
 import argparse
@@ -17,11 +17,13 @@ import numpy as np
 import torch
 from lm_eval import evaluator
 
-from benchmarks.baseline import Baseline, load_task, timed
+from benchmarks.baseline import Baseline, load_task
+from benchmarks.timing import timed
 from steer_eval import SteeredHF, Steering, evaluate, prepare
 from steer_eval.discover.controls import random_like
 from steer_eval.discover.find import find
 from steer_eval.discover.options import FindOptions
+from steer_eval.engine.probe import Probe
 from steer_eval.harness.options import TaskOptions
 from steer_eval.harness.splits import prepare_split
 from steer_eval.scoring.statistics import interval
@@ -153,6 +155,8 @@ class Bench:
             ("steer_flores_de", 50, {"max_gen_toks": 48}, [25, 50]),
             ("steer_flores_de", 1, {"max_gen_toks": 48}, [1]),
             ("steer_generate_de", 50, {"max_gen_toks": 48}, [25, 50]),
+            # With a stop string, the baseline's batches end on other requests' beams.
+            ("steer_flores_de", 16, {"max_gen_toks": 24, "num_beams": 4, "until": []}, [8, 16]),
         ]
         for task, limit, gen_kwargs, sizes in cases:
             loaded = load_task(task, **gen_kwargs)
@@ -160,12 +164,19 @@ class Bench:
             ours = partial(evaluator.evaluate, self.lm, loaded, limit=limit, bootstrap_iters=0)
             size = self.baseline.choose_batch_size(theirs, sizes)
             (slow, expected), (fast, found) = timed(theirs), timed(ours)
+            beams = ", beams" if "num_beams" in gen_kwargs else ""
             agreement = "sampled" if "generate" in task else self.agreement(task, [found], [expected])
             print(
-                f"{task}, 1 x {limit}: baseline {slow:.2f} s (batch {size}), ours {fast:.2f} s, "
-                f"{slow / fast:.2f} times; {agreement}"
+                f"{task}{beams}, 1 x {limit}: baseline {slow:.2f} s (batch {size}), "
+                f"ours {fast:.2f} s, {slow / fast:.2f} times; {agreement}"
             )
         self.lm.steering = None
+
+    def ordinary(self) -> None:
+        """The same, on the route of models that the engine cannot run."""
+        self.lm.engine.probed = Probe("the benchmark says so")
+        self.single()
+        del self.lm.engine.probed
 
     def scaling(self) -> None:
         """Time and peak memory at ten times the examples or the candidates, under a budget that binds."""
@@ -195,7 +206,7 @@ def _resident_mb(reset: bool = False) -> int:
 
 
 def main() -> None:
-    cases = ["likelihood", "generation", "racing", "single", "scaling"]
+    cases = ["likelihood", "generation", "racing", "single", "ordinary", "scaling"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=cases)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -19,7 +19,8 @@ os.environ["TQDM_DISABLE"] = "1"
 import optuna
 import torch
 
-from benchmarks.baseline import Baseline, load_task, timed
+from benchmarks.baseline import Baseline, load_task
+from benchmarks.timing import timed
 from steer_eval import SteeredHF, Steering
 from steer_eval.discover.corpus import read_corpus
 from steer_eval.discover.labels.contexts import max_activations

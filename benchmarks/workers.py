@@ -12,6 +12,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from benchmarks.timing import timed
 from steer_eval import SteeredHF, prepare
 from steer_eval.engine.requests import Likelihood
 from steer_eval.options import ModelOptions
@@ -43,11 +44,7 @@ def answer_at_once(lm, *_):
 
 
 def median_ms(work):
-    times = []
-    for repeat in range(REPEATS + 1):
-        start = time.perf_counter()
-        work(repeat)
-        times.append(time.perf_counter() - start)
+    times = [timed(partial(work, repeat))[0] for repeat in range(REPEATS + 1)]
     return 1000 * statistics.median(times[1:])
 
 
