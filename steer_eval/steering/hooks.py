@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from steer_eval.errors import SteerEvalError
 from steer_eval.steering.edit import Edit
 from steer_eval.steering.passes import Passes
-from steer_eval.steering.sites import Location, blocks, decoder, locate
+from steer_eval.steering.sites import Location, blocks, decoder, locate, unwrapped
 from steer_eval.steering.steered_edits import Head
 
 if TYPE_CHECKING:
@@ -207,6 +207,7 @@ def applied(
     # Every way into the model passes the decoder; PEFT goes round hooks on the outer module.
     with (
         hooks,
+        passes.watching(unwrapped(model)),
         decoder(model).register_forward_pre_hook(before, with_kwargs=True),
         decoder(model).register_forward_hook(lambda _, __, output: passes.returned(output)),
     ):

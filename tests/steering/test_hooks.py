@@ -30,13 +30,35 @@ def test_apply_steers_a_users_own_generate(architecture, positions, use_cache):
 
 
 @pytest.mark.parametrize("positions", ["generated", "prompt"])
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom", "mamba", "rwkv"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom", "mamba", "rwkv", "recurrent_gemma"])
 def test_a_given_prompt_length_holds_whatever_the_model_calls_its_cache(architecture, positions):
     model, steering = tiny_model(architecture), vector_steering(1, size=3).with_positions(positions)
     with steering.apply(model, prompt_length=4):
         for prompt in (TOKENS + 1, TOKENS):
             made = model.generate(prompt, max_new_tokens=10, do_sample=False, eos_token_id=None)
     assert tuple(made[0, 4:].tolist()) == plain_greedy(model, steering, TOKENS[0].tolist(), 10)
+
+
+@pytest.mark.parametrize("positions", ["generated", "prompt"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"prompt_lookup_num_tokens": 4}, {"prefill_chunk_size": 5}, {"assistant_model": 2}, {"num_beams": 3}],
+)
+def test_the_prompt_is_what_generate_was_given_whatever_its_first_pass_holds(settings, positions):
+    model, steering = tiny_model("llama"), vector_steering(1, size=1.5).with_positions(positions)
+    prompt = torch.tensor([[5, 6, 7, 8, 9, 5, 6, 7, 8, 9, 10, 11, 5, 6, 7]])
+    if "assistant_model" in settings:
+        settings = {"assistant_model": tiny_model("llama", num_hidden_layers=2)}
+    generate = {"max_new_tokens": 10, "do_sample": False, "use_cache": "num_beams" not in settings}
+    with steering.apply(model):
+        found = model.generate(prompt, **generate, **settings)[0, 15:].tolist()
+    assert "generate" not in vars(model)
+
+    acts = (torch.arange(25) >= 14)[:, None] == (positions == "generated")
+    vector = steering.edits[0].vector
+    blocks(model)[1].register_forward_hook(lambda _, __, x: x + acts[: x.shape[1]] * vector)
+    plain = generate | {"use_cache": False, "num_beams": settings.get("num_beams", 1)}
+    assert found == model.generate(prompt, **plain)[0, 15:].tolist()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
