@@ -1,6 +1,7 @@
 """Try the engine's layouts on a model against its ordinary forward pass, before they are trusted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,8 +28,7 @@ def probe(model: PartialModel) -> Probe:
     whole = unwrapped(model.model)
     if not getattr(whole, "_supports_attention_backend", False) or getattr(whole, "_is_stateful", False):
         return Probe("its blocks do not use transformers' attention interface")
-    rotary = " ".join(str(getattr(module, "rope_type", "")) for module in whole.modules())
-    if "dynamic" in rotary or "longrope" in rotary:
+    if rescaled_rotaries(whole):
         return Probe("its rotary embedding depends on the length of the batch")
     try:
         return _compare(model)
@@ -36,6 +36,12 @@ def probe(model: PartialModel) -> Probe:
         if is_out_of_memory(error):
             raise
         return Probe(f"{type(error).__name__}: {error}")
+
+
+def rescaled_rotaries(model: Any) -> list[Any]:
+    """The rotary embeddings that change with the length of their input."""
+    kinds = {module: str(getattr(module, "rope_type", "")) for module in model.modules()}
+    return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
 
 
 def _compare(model: PartialModel) -> Probe:
@@ -61,15 +67,14 @@ def _compare(model: PartialModel) -> Probe:
 
     if [layer for layer, _ in seen] != list(range(count)):
         return Probe("not every block attends exactly once")
-    tolerance = 1e-3 if model.model.dtype == torch.float32 and model.autocast is None else 0.1
-    if not all(_agree(found, expected, tolerance) for found, expected in pairs):
+    if not all(agree(found, expected, model.autocast or model.model.dtype) for found, expected in pairs):
         return Probe("it gives other results on packed inputs")
     return Probe(token_bytes=sum(size for _, size in seen))
 
 
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """By each token's median, which a few huge dimensions cannot hide a difference behind."""
     if found.shape != expected.shape:
         return False
     gap, size = (each.float().abs().median(-1).values for each in (found - expected, expected))
-    return bool((gap <= tolerance * size).all())
+    return bool((gap <= (1e-3 if dtype == torch.float32 else 0.1) * size).all())

@@ -27,6 +27,7 @@ from steer_eval.harness.answering import respond, succeeded
 from steer_eval.harness.calls import calls_for
 from steer_eval.harness.delegation import Workers, on_model
 from steer_eval.harness.identity import model_identity, note_quantised_weights
+from steer_eval.harness.padding import Padding
 from steer_eval.harness.store import AnswerStore
 from steer_eval.options import ModelOptions
 from steer_eval.redaction import without_secrets
@@ -84,6 +85,9 @@ class SteeredHF(HFLM):
         """What loads this model again, unsteered."""
 
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if isinstance(pretrained, str):
+            # On a GPU, transformers would download compiled layers that no test of ours has run.
+            arguments.setdefault("use_kernels", False)
         try:
             # Batches are formed here, so lm-eval's loop takes the size that it is given.
             super().__init__(pretrained, device=device, batch_size="auto", **arguments)
@@ -103,12 +107,15 @@ class SteeredHF(HFLM):
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
             # Left to the interpreter's last moments, the group's threads can abort a finished run.
             atexit.register(self.accelerator.state.destroy_process_group)
+        elif self.model_args and not arguments.get("parallelize") and _is_elsewhere(device, self.device):
+            raise SteerEvalError(f"this machine has no device {device}")
 
         if getattr(self.model, "is_quantized", False):
             note_quantised_weights(self.model)
         memory = None if memory_gb is None else int(float(memory_gb) * GIB)
         limits = Limits.for_device(self.model.device, rows, memory)
         self.engine = Engine(self.model, self.tokenizer, limits, self.mixed_precision_dtype)
+        self._padding = Padding(self.model)
         self.steered_tokens = 0
         """Positions that this model's own steering has edited in this run and process."""
         self.check(self.steering)
@@ -242,7 +249,9 @@ class SteeredHF(HFLM):
         self, index: int, steering: Steering | None, left: dict[int, Request], on_answers: OnAnswers
     ) -> None:
         def attempt() -> None:
-            for batch in ordinary.answer_in_batches(self, steering, dict(left), self.engine.limits):
+            for batch in ordinary.answer_in_batches(
+                self, steering, dict(left), self.engine.limits, self._padding
+            ):
                 for request, _ in batch:
                     del left[request]
                 on_answers([(index, request, answer) for request, answer in batch])
@@ -256,6 +265,11 @@ def rows_for(batch_size: int | str | None, max_batch_size: int | None) -> int | 
     if size is not None and not (str(size).isdigit() and int(size) > 0):
         raise SteerEvalError(f"the batch size must be auto or a whole number from 1 up, not {size!r}")
     return None if size is None else int(size)
+
+
+def _is_elsewhere(asked: str, found: torch.device) -> bool:
+    """`hf` takes another device for one that is missing. Number 0 is the command line's default."""
+    return bool(re.search(":[1-9]", str(asked))) and str(asked) != str(found)
 
 
 def _unknown_argument(name: str) -> SteerEvalError:

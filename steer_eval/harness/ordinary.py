@@ -18,6 +18,7 @@ from steer_eval.engine.packing import padded
 from steer_eval.engine.requests import Answer, Decoding, Generation, Likelihood, Request
 from steer_eval.engine.sampling import NOT_FINITE, Sampler
 from steer_eval.engine.stopping import Stopper
+from steer_eval.harness.padding import Padding
 from steer_eval.steering.hooks import applied
 from steer_eval.steering.steering import Steering
 
@@ -30,18 +31,20 @@ _READ_PADDING = {"max_length", "min_length", "no_repeat_ngram_size", "bad_words_
 
 
 def answer_in_batches(
-    lm: HFLM, steering: Steering | None, requests: dict[int, Request], limits: Limits
+    lm: HFLM, steering: Steering | None, requests: dict[int, Request], limits: Limits, padding: Padding
 ) -> Iterator[list[tuple[int, Answer]]]:
     """Yield each batch's answers with their requests' keys."""
     by_position = steering is not None and steering.positions != "all"
-    alike: dict[tuple[Decoding | None, object], list[int]] = defaultdict(list)
+    alike: dict[tuple[Decoding | None, object, object], list[int]] = defaultdict(list)
     for index, request in sorted(requests.items(), key=lambda pair: -len(pair[1].input.tokens)):
         if isinstance(request, Generation):
-            alike[request.decoding, _batch_key(request)].append(index)
+            alike[request.decoding, _batch_key(request), padding.batch_key(request)].append(index)
         else:
-            alike[None, request.input.prompt if by_position else None].append(index)
+            alike[None, request.input.prompt if by_position else None, padding.batch_key(request)].append(
+                index
+            )
 
-    for (decoding, _), waiting in alike.items():
+    for (decoding, *_), waiting in alike.items():
         while waiting:
             length = len(requests[waiting[0]].input.tokens)
             # This loop holds logits for every position of a likelihood batch.

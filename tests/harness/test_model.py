@@ -204,3 +204,12 @@ def test_a_cache_follows_the_tokens_and_keeps_the_count_of_steered_ones(run, tin
     cached, reused = partial(run, tasks=["choose"], use_cache=str(tmp_path / "cache")), lm()
     assert cached(reused)["config"]["steered_tokens"] == cached(reused)["config"]["steered_tokens"] > 0
     assert responses(cached(lm(add_bos_token=False))) == close(run(lm(add_bos_token=False), ["choose"]))
+
+
+def test_a_device_that_is_not_there_is_refused(tiny_folder):
+    with pytest.raises(SteerEvalError, match="no device cuda:99"):
+        SteeredHF(tiny_folder("llama"), device="cuda:99")
+
+
+def test_no_kernels_are_fetched_unasked(tiny_folder):
+    assert not SteeredHF(tiny_folder("llama")).model.use_kernels

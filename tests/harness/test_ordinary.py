@@ -50,3 +50,33 @@ def test_beams_share_one_batch_and_each_request_stops_on_its_own_text(seed):
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
     assert lm.generate_until(instances) == expected
     assert max(rows) == 8 * settings["num_beams"]
+
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+ORIGINAL = {"original_max_position_embeddings": 24}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "batched"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE | ORIGINAL, **ORIGINAL}, True),
+        ("rwkv", {}, False),
+        ("recurrent_gemma", {}, False),
+        ("minimax", {"head_dim": 8, "num_local_experts": 2}, None),
+        ("mamba", {}, True),
+        ("bloom", {}, True),
+    ],
+)
+def test_padding_changes_no_answer(architecture, settings, batched):
+    model, tokenizer = tiny_model(architecture, **settings), tiny_tokenizer()
+    plain, lm = HFLM(model, tokenizer=tokenizer, batch_size=1), SteeredHF(model, tokenizer=tokenizer)
+    prompts, rows = [*PROMPTS, "a", "be"], []
+    writing = [Instance("generate_until", {}, (prompt, {"max_gen_toks": 8}), 0) for prompt in prompts]
+    choosing = [Instance("loglikelihood", {}, (prompt, " yes"), 0) for prompt in prompts]
+    assert [value for value, _ in lm.loglikelihood(choosing)] == pytest.approx(
+        [value for value, _ in plain.loglikelihood(choosing)], abs=1e-3
+    )
+    expected = plain.generate_until(writing)
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    assert lm.generate_until(writing) == expected
+    assert batched in (None, max(rows) > 2)

@@ -39,7 +39,8 @@ def load_embedder(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     try:
-        return SentenceTransformer(str(Path(name).expanduser()) if name.startswith("~") else name)
+        place = str(Path(name).expanduser()) if name.startswith("~") else name
+        return SentenceTransformer(place, model_kwargs={"use_kernels": False})
     except Exception as error:  # The hub client, its transport and transformers share no base class.
         raise SteerEvalError(f"cannot load the embedding model {name}: {error}") from None
 

@@ -1,0 +1,53 @@
+"""Which requests a model can take in one padded batch, and still answer each as it would alone."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steer_eval.engine.probe import agree, rescaled_rotaries
+from steer_eval.engine.requests import Generation, Request
+
+
+class Padding:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # Beyond this length, the batch's longest row rescales the rotary embedding for all.
+        self._longest = min(map(_unscaled_length, rescaled_rotaries(model)), default=math.inf)
+
+    def batch_key(self, request: Request) -> object:
+        """Equal for requests that may share a batch."""
+        length = len(request.input.tokens)
+        if not isinstance(request, Generation):
+            return length if length > self._longest else None
+        if not self._ignored_on_the_left:
+            return request
+        return length if length + request.decoding.max_new_tokens > self._longest else None
+
+    @cached_property
+    def _ignored_on_the_left(self) -> bool:
+        """Some recurrent models read padding whatever the mask says."""
+        return agree(_first_logits(self._model, 6), _first_logits(self._model, 0), self._model.dtype)
+
+
+def _unscaled_length(rotary: Any) -> int:
+    """0 where the configuration does not say."""
+    if rotary.rope_type == "dynamic":
+        return getattr(rotary, "original_max_seq_len", 0)
+    return getattr(rotary.config, "rope_parameters", {}).get("original_max_position_embeddings", 0)
+
+
+def _first_logits(model: Any, padding: int) -> Tensor:
+    """Of two decoding steps after a short prompt. The same token is forced in between."""
+    tokens = torch.tensor([[9] * padding + [5, 6]], device=model.device)
+    steps = model.generate(
+        input_ids=tokens,
+        attention_mask=(tokens != 9).long(),
+        logits_processor=[lambda _, scores: torch.zeros_like(scores).index_fill(1, tokens[0, -1:], 1)],
+        **{"max_new_tokens": 2, "do_sample": False, "num_beams": 1, "num_return_sequences": 1},
+        **{"eos_token_id": None, "use_cache": True, "output_logits": True, "return_dict_in_generate": True},
+    ).logits
+    logits = torch.cat(steps)
+    return logits - logits.mean(-1, keepdim=True)
