@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import math
+import queue
 import sqlite3
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -64,22 +65,31 @@ class AnswerStore:
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[Iterable[Stored]], None]]:
-        """A `write` that gathers quick batches: a kill loses at most `_GATHERED_SECONDS` of finished work."""
-        waiting: list[Stored] = []
-        written = -math.inf
+        """A `write` that waits for the disk only once. A thread stores what comes later, twice a second."""
+        waiting: queue.SimpleQueue[list[Stored]] = queue.SimpleQueue()
+        ending, begun = threading.Event(), False
+
+        def keep_storing() -> None:
+            last = False
+            while not last:
+                last = ending.wait(_GATHERED_SECONDS)
+                if answers := [each for _ in range(waiting.qsize()) for each in waiting.get()]:
+                    self.write(answers)
 
         def write(answers: Iterable[Stored]) -> None:
-            nonlocal waiting, written
-            waiting.extend(answers)
-            if time.monotonic() - written > _GATHERED_SECONDS:
-                self.write(waiting)
-                waiting, written = [], time.monotonic()
+            nonlocal begun
+            if storing.done():
+                storing.result()
+            (waiting.put if begun else self.write)(list(answers))
+            begun = True
 
-        try:
-            yield write
-        finally:
-            if waiting:
-                self.write(waiting)
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                storing = thread.submit(keep_storing)
+                yield write
+            finally:
+                ending.set()
+        storing.result()
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
