@@ -5,7 +5,7 @@ from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
-from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.errors import SteerEvalError, nearest_or_all
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 
@@ -33,8 +33,7 @@ class Options(BaseModel):
             if joined := re.match(r"(\w+) *[:= ]", str(key)):
                 raise ValueError(f"write `{joined[1]}: VALUE`, with a colon and a space")
             if key not in known:
-                hint = did_you_mean(str(key), known) or f"; known: {', '.join(known)}"
-                raise ValueError(f"unknown key {key!r}{hint}")
+                raise ValueError(f"unknown key {key!r}{nearest_or_all(key, known)}")
             # pydantic would take true as 1.
             types = _types_in(known[key].annotation) if _holds_boolean(value) else []
             if (int in types or float in types) and bool not in types:

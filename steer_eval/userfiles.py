@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -206,8 +207,15 @@ class Row(Mapping[str, str]):
         return int(value)
 
 
-def _column_name(cell: str) -> str:
+@lru_cache(maxsize=1024)
+def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().casefold())
+
+
+def possible_headers(path: str | Path, limit: int = MAX_TABLE_BYTES) -> list[list[str]]:
+    """The column names on each line that could be the header, where a column has several names."""
+    lines = read_lines(path, limit)[: MAX_TITLE_LINES + 1]
+    return [[column_name(cell.strip(' "')) for cell in re.split("[,;\t]", line)] for line in lines]
 
 
 def _find_header(path: str | Path, lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -218,7 +226,7 @@ def _find_header(path: str | Path, lines: list[str], required: Sequence[str]) ->
         for mark in ",;\t":
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-                splits[mark] = [_column_name(cell) for cell in cells]
+                splits[mark] = [column_name(cell) for cell in cells]
         for mark, names in sorted(splits.items(), key=lambda split: -len(split[1])):
             missing = [column for column in required if column not in names]
             if not missing and any(names):

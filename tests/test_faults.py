@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -143,14 +142,6 @@ def test_two_runs_on_one_folder(command, expected, tmp_path, name):
         assert second.last_line.startswith("error: another run is using")
     assert first.wait().code == 0
     assert outcome(tmp_path) == expected(name)
-
-
-def test_a_kill_while_files_are_put_in_place_loses_none(command, expected, tmp_path):
-    run(command("find", tmp_path / "whole"))
-    shutil.copytree(tmp_path / "whole", tmp_path / "cut" / ".finished")
-    (tmp_path / "cut/.finished/scores.json").rename(tmp_path / "cut/scores.json")
-    assert "already exists" in run(command("find", tmp_path / "cut")).last_line
-    assert outcome(tmp_path / "cut") == expected("find")
 
 
 TORN = """

@@ -11,7 +11,7 @@ from steer_eval.data.order import place
 from steer_eval.data.sources import Table, describe_files, read_jsonl
 from steer_eval.data.splits import SPLITS, check_split, partition
 from steer_eval.errors import SteerEvalError, did_you_mean
-from steer_eval.userfiles import MAX_TITLE_LINES, read_lines, read_table
+from steer_eval.userfiles import possible_headers, read_table
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample"
 SAMPLE_SPLITS = ("train",) * 120 + ("validation",) * 30 + ("test",) * 50
@@ -144,7 +144,7 @@ def _records(path: Path, language: str, codes: Mapping[str, str]) -> Sequence[Ma
         return read_jsonl(path)
     # The header is the first line that names this language, in whichever spelling the file uses.
     code = codes.get(language, language).lower()
-    uses_code = any(code in line.lower() for line in read_lines(path)[: MAX_TITLE_LINES + 1])
+    uses_code = any(code in names for names in possible_headers(path))
     rows = read_table(path, [code if uses_code else language.lower()])
     for row in rows:
         # Raw TSV does not escape a quotation mark, so speech that runs over two sentences joins their rows.

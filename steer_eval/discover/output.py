@@ -1,25 +1,26 @@
 """Folders that hold one run's output and nothing else."""
 
+import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from steer_eval.errors import SteerEvalError
+from steer_eval.folders import DRAFT, exclusively
+from steer_eval.userfiles import write_atomic
 
-PARTS = ".unfinished.parts"
-_LOCK, _DRAFT, _FINISHED = ".unfinished.lock", ".unfinished", ".finished"
+PARTS = f"{DRAFT}.parts"
+_LOCK = f"{DRAFT}.lock"
+_MOVING = f"{DRAFT}/.moving.json"
 
 
 def require_new(output: Path) -> Path:
     """The absolute path, unless something is there already. What a killed run left does not count."""
     folder = output.expanduser().resolve()
-    if (folder / _FINISHED).is_dir():
-        _publish(folder)
     if folder.exists() and (
-        not folder.is_dir() or {path.name for path in folder.iterdir()} - {_LOCK, _DRAFT, PARTS}
+        not folder.is_dir()
+        or {path.name for path in folder.iterdir()} - {_LOCK, DRAFT, PARTS, *_moving(folder)}
     ):
         raise SteerEvalError(f"{output} already exists and is not an empty folder; name another output")
     return folder
@@ -29,33 +30,40 @@ def require_new(output: Path) -> Path:
 def new_folder(output: Path) -> Iterator[tuple[Path, Path]]:
     """A draft folder whose contents appear in `output` if the block finishes, and one that stays if not."""
     folder = require_new(output)
-    made = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    # Inside the folder, which may be a mount point. The system frees the lock however the process ends.
-    lock, draft = FileLock(folder / _LOCK), folder / _DRAFT
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise SteerEvalError(f"another run is using {output}; name another output") from None
-    try:
+    with ExitStack() as undo:
+        if not folder.exists():
+            undo.callback(_remove_if_empty, folder)
+        # All of this is inside the folder, which may be a mount point.
+        undo.enter_context(exclusively(folder, _LOCK))
+        undo.callback((folder / _LOCK).unlink, missing_ok=True)
         require_new(output)
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+        _discard(folder)
+        undo.callback(_discard, folder)
+        (draft := folder / DRAFT).mkdir()
         yield draft, folder / PARTS
-        draft.rename(folder / _FINISHED)
-        _publish(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        (folder / _LOCK).unlink(missing_ok=True)
-        lock.release()
-        if made:
-            with suppress(OSError):
-                folder.rmdir()
+
+        names = [path.name for path in draft.iterdir()]
+        write_atomic(folder / _MOVING, json.dumps(names))
+        for name in names:
+            (draft / name).rename(folder / name)
+        # One step, after which the output counts as finished.
+        (folder / PARTS).mkdir(exist_ok=True)
+        draft.rename(folder / PARTS / DRAFT)
+        shutil.rmtree(folder / PARTS)
 
 
-def _publish(folder: Path) -> None:
-    """If this is cut short, the next run finishes it."""
-    shutil.rmtree(folder / PARTS, ignore_errors=True)
-    for path in list((folder / _FINISHED).iterdir()):
-        path.rename(folder / path.name)
-    (folder / _FINISHED).rmdir()
+def _moving(folder: Path) -> list[str]:
+    """What a run was putting in place when it was cut short."""
+    return json.loads((folder / _MOVING).read_bytes()) if (folder / _MOVING).exists() else []
+
+
+def _discard(folder: Path) -> None:
+    """The finished parts stay, so a rerun soon has all this again."""
+    for path in set(folder.iterdir()) & {folder / name for name in _moving(folder)}:
+        path.rename(folder / DRAFT / path.name)
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.folders import require_finished
 from steer_eval.sae.loaded import LoadedSae, from_sae_lens, layer_in, plausible_neuronpedia_id
 from steer_eval.userfiles import read_yaml
 
@@ -149,6 +150,7 @@ def _read_repository(name: str, sae_id: str, device: str) -> tuple[Any, str | No
 
 
 def _ids_in(folder: Path) -> dict[str, int | None]:
+    require_finished(folder)
     # The shallowest level wins, since a training run's checkpoints can lie below its SAEs.
     for depth in range(4):
         configs = sorted(folder.glob("*/" * depth + CONFIG))

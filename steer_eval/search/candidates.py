@@ -7,6 +7,7 @@ import torch
 
 from steer_eval.discover.found import SCORES
 from steer_eval.errors import SteerEvalError
+from steer_eval.folders import require_finished
 from steer_eval.search.options import CandidateOptions
 from steer_eval.steering.sites import layer_of
 from steer_eval.steering.steering import Steering
@@ -67,6 +68,8 @@ def _in_folder(folder: Path, language: str | None) -> list[Steering]:
         # Hidden folders hold what an unfinished `find` has so far.
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
+    for each in {folder, *(path.parent for path in files)}:
+        require_finished(each)
     steerings = [Steering.load(path) for path in files]
     kept = [s for s in steerings if language is None or s.provenance.get("language") in (None, language)]
     if not kept:

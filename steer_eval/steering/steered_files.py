@@ -1,6 +1,5 @@
 """The `.pt` and `.csv` files of lm-eval's own `steered` model. In them, `clamp` sets a projection."""
 
-import difflib
 import pickle
 from collections import defaultdict
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from steer_eval.errors import SteerEvalError
+from steer_eval.errors import SteerEvalError, refuse_misspelt
 from steer_eval.sae.loaded import LoadedSae
 from steer_eval.sae.source import open_saes
 from steer_eval.steering.checks import finite, one_of
@@ -130,8 +129,5 @@ def _csv_edit(sae: LoadedSae, line: _Line) -> Edit:
 
 
 def _refuse_misspelt(given: list[Any], known: tuple[str, ...]) -> None:
-    """Notes of the user's own may stay, but a misspelt key would silently give way to a default."""
-    absent = [key for key in known if key not in given]
-    for key in given:
-        if key not in known and (near := difflib.get_close_matches(str(key), absent, n=1, cutoff=0.8)):
-            raise SteerEvalError(f"unknown name {key!r}; did you mean {near[0]!r}?")
+    """Notes of the user's own may stay, and so may a near miss of a key that is there too."""
+    refuse_misspelt("unknown name", set(given) - set(known), [key for key in known if key not in given])

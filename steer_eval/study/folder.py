@@ -7,21 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from steer_eval.digest import digest
 from steer_eval.discover.output import PARTS
 from steer_eval.errors import SteerEvalError
+from steer_eval.folders import exclusively
+from steer_eval.study.exported import RECORD, recorded_exports
 from steer_eval.study.record import Study
 from steer_eval.userfiles import write_atomic
 
 STUDY = "study.json"
 REPORTS = ("leaderboard.json", "report.html")
-# What `report --export` writes. Other files in these two folders are the user's.
-_EXPORT = re.compile(
-    r"figures/\d\d+-.*\.(svg|pdf)|tables/(verdicts|leaderboard|(weights|\d\d+)-.*)\.(md|csv|tex)"
-)
 _DRAFTS = ".drafts"
 
 
@@ -31,24 +28,15 @@ def file_name(text: str) -> str:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when the process ends, however it ends."""
     if folder.exists() and not folder.is_dir():
         raise SteerEvalError(f"{folder} is a file; name a folder for the study")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise SteerEvalError(
-            f"another run is using {folder}; wait for it, or name another --output"
-        ) from None
-    try:
-        shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
-        yield
-        shutil.rmtree(folder / PARTS, ignore_errors=True)
-    finally:
-        shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
-        lock.release()
+    with exclusively(folder, ".lock"):
+        try:
+            shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
+            yield
+            shutil.rmtree(folder / PARTS, ignore_errors=True)
+        finally:
+            shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
 
 
 def built_once(folder: Path, relative: str, build: Callable[[Path], object]) -> Path:
@@ -66,7 +54,7 @@ def built_once(folder: Path, relative: str, build: Callable[[Path], object]) -> 
 def publish(folder: Path, study: Study) -> None:
     """Write `study.json`. A different one that is there moves to `earlier/` first, with all that it names."""
     content = study.model_dump_json(indent=1).encode()
-    reports = [*REPORTS, *_exports(folder)]
+    reports = [*REPORTS, *recorded_exports(folder), RECORD]
     present = {name: (folder / name).read_bytes() for name in (STUDY, *reports) if (folder / name).is_file()}
     if present.get(STUDY) == content:
         return
@@ -82,11 +70,6 @@ def publish(folder: Path, study: Study) -> None:
     for name in reports:
         (folder / name).unlink(missing_ok=True)
     write_atomic(folder / STUDY, content)
-
-
-def _exports(folder: Path) -> list[str]:
-    names = (path.relative_to(folder).as_posix() for path in folder.glob("*/*.*") if path.is_file())
-    return sorted(filter(_EXPORT.fullmatch, names)) if (folder / STUDY).is_file() else []
 
 
 def _named_files(content: bytes) -> set[str]:

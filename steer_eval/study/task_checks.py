@@ -9,7 +9,7 @@ from lm_eval.tasks._index import Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 from transformers import GenerationConfig
 
-from steer_eval.errors import SteerEvalError, did_you_mean
+from steer_eval.errors import SteerEvalError, nearest_or_all
 from steer_eval.harness.catalogue import manager_for
 from steer_eval.harness.decoding import decoding_of
 from steer_eval.harness.options import TaskOptions, as_settings
@@ -85,7 +85,7 @@ def _check_metadata(metadata: Mapping[str, Any], tasks: Sequence[Definition]) ->
     known = [*(name for name in SETTINGS if name != "split"), "primary_metric"]
     for key, value in metadata.items():
         if key not in known and all(map(_is_ours, tasks)):
-            raise SteerEvalError(f"unknown setting {key!r}{_hint(key, known)}")
+            raise SteerEvalError(f"unknown setting {key!r}{nearest_or_all(key, known)}")
         if key in known and value is not None:
             with located(key):
                 if key.endswith("_key_env"):
@@ -98,7 +98,10 @@ def _check_metric(name: Any, task: Definition, metadata: Mapping[str, Any]) -> l
     """The task's `metric,filter` keys that `name` stands for; none if its YAML cannot tell."""
     if not task.get("metric_list") or ("process_results" in task and not _is_ours(task)):
         return []
-    metrics = [str(entry["metric"]).rpartition(".")[2] for entry in task["metric_list"]]
+    metrics = [str(entry["metric"]) for entry in task["metric_list"]]
+    if any("." in metric for metric in metrics):
+        # A function, which may return several metrics under names of its own.
+        return []
     kind = str(task.get("class"))
     if "MlqaTask" in kind and str(name).startswith("judge_"):
         if not metadata.get("judge"):
@@ -120,7 +123,9 @@ def _check_decoding(given: Mapping[str, Any], task: Definition) -> None:
             raise SteerEvalError(f"{name} would lose to the task's own max_gen_toks; write max_gen_toks")
     settings = {**own, **given}
     for name in ("temperature", "top_k", "top_p", "min_p"):
-        if name in given and (isinstance(given[name], bool) or not isinstance(given[name], int | float)):
+        if given.get(name) is not None and (
+            isinstance(given[name], bool) or not isinstance(given[name], int | float)
+        ):
             raise SteerEvalError(f"{name} must be a number, not {given[name]!r}")
     if given.get("temperature") and "do_sample" not in given and own.get("do_sample") is False:
         raise SteerEvalError(
@@ -128,7 +133,3 @@ def _check_decoding(given: Mapping[str, Any], task: Definition) -> None:
         )
     if given:
         decoding_of(_ANY_MODEL, settings)
-
-
-def _hint(name: Any, known: Sequence[str]) -> str:
-    return did_you_mean(str(name), known) or f"; known: {', '.join(known)}"

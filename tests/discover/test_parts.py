@@ -1,5 +1,9 @@
 """A search or training that was cut short goes on from what it finished, and from nothing stale."""
 
+import itertools
+import shutil
+from pathlib import Path
+
 import pytest
 
 from steer_eval.discover.find import find
@@ -94,3 +98,34 @@ def test_a_search_notices_another_sae_under_the_same_name(tiny_lm, tmp_path):
     options = searching(tmp_path, seed=5)
     after = described(find(tiny_lm(), options, kept=tmp_path / "kept"))
     assert described(before) != after == described(find(tiny_lm(), options))
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("moved", range(5))
+def test_output_that_is_half_in_place_is_not_read_and_a_rerun_finishes_it(
+    tiny_lm, tmp_path, monkeypatch, moved, killed
+):
+    rename, moves = Path.rename, itertools.count()
+
+    def failing(path, target):
+        if next(moves) == moved:
+            if killed:
+                shutil.copytree(tmp_path / "saes", tmp_path / "killed")
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(KeyboardInterrupt):
+        trained(tiny_lm(), tmp_path / "saes")
+    folder = tmp_path / ("killed" if killed else "saes")
+    with pytest.raises(SteerEvalError, match="unfinished" if killed else "holds no SAE"):
+        open_saes(str(folder))
+    with pytest.raises(SteerEvalError, match="unfinished" if killed else "no steering"):
+        _in_folder(folder, None)
+    assert trained(tiny_lm(), folder) == []
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "layer_0",
+        "layer_1",
+        "layer_2",
+        "training.json",
+    ]

@@ -63,6 +63,13 @@ def test_a_changed_config_redoes_what_depends_on_it_and_keeps_the_old(
         assert (earlier / row.samples_file).is_file()
 
 
+def test_a_changed_config_leaves_the_users_own_figures(language_config, folder):
+    (folder / "figures").mkdir()
+    (folder / "figures/01-mine.pdf").write_text("mine")
+    studies.run(language_config, folder, *SHORT, "language.generate.test_limit=6")
+    assert (folder / "figures/01-mine.pdf").read_text() == "mine"
+
+
 def test_new_content_under_old_names_is_not_served_from_the_cache(language_config, tmp_path, monkeypatch):
     data, model, saes = studies.write_data(tmp_path / "data"), tmp_path / "model", tmp_path / "saes"
     monkeypatch.setenv("STEER_EVAL_DATA", str(data))

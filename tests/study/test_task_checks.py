@@ -94,7 +94,8 @@ def test_the_right_forms_pass():
         "judge={model: m, key_env: MY_KEY_2}",
         "language.mlqa.objective=judge_acc_filtered",
         "language.translate.metadata.primary_metric=bleu",
-        "language.translate.gen_kwargs={do_sample: true, temperature: 0.7}",
+        "language.translate.gen_kwargs={do_sample: true, temperature: 0.7, top_k: null}",
+        "language.translate.metadata.bleu_tokenizer=char",
         "language.generate.exhaustive=true",
         "side_effects.tasks=[steer_perplexity, steer_perplexity]",
     )
@@ -107,3 +108,5 @@ def test_a_users_task_is_checked_too_and_may_have_settings_of_its_own(tmp_path):
     dry_run(f"side_effects={{tasks: [steer_perplexity, {task}], num_fewshot: 2, metadata: {{depth: 3}}}}")
     with pytest.raises(SteerEvalError, match="mine has no metric 'f1'"):
         dry_run(f"side_effects={{tasks: {task}, metadata: {{primary_metric: f1}}}}")
+    task.write_text("task: mine\nmetric_list:\n  - metric: !function utils.pass_at_k\n")
+    dry_run(f"side_effects={{tasks: {task}, metadata: {{primary_metric: pass@1}}}}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from steer_eval.discover.labels.options import MAX_CONCEPTS, SelectorOptions
 from steer_eval.errors import SteerEvalError
 from steer_eval.llm.client import connect
-from steer_eval.userfiles import MAX_SETTINGS_BYTES, read_lines, read_table, read_yaml
+from steer_eval.userfiles import MAX_SETTINGS_BYTES, possible_headers, read_lines, read_table, read_yaml
 
 INSTRUCTIONS = """\
 A small language model will be steered to do better at a task, by strengthening or weakening concepts \
@@ -124,11 +124,7 @@ def read_concepts(path: Path) -> list[str]:
 
 
 def _column(path: Path) -> list[str]:
-    cells = {
-        cell.strip('" ').lower()
-        for line in read_lines(path, MAX_SETTINGS_BYTES)
-        for cell in re.split("[,;\t]", line)
-    }
+    cells = {name for names in possible_headers(path, MAX_SETTINGS_BYTES) for name in names}
     name = "concepts" if "concepts" in cells and "concept" not in cells else "concept"
     return [row[name] for row in read_table(path, [name], MAX_SETTINGS_BYTES)]
 

@@ -7,13 +7,20 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from steer_eval.errors import SteerEvalError
 from steer_eval.sae.loaded import layer_in
-from steer_eval.userfiles import MAX_TITLE_LINES, MB, Row, existing_file, read_lines, read_table
+from steer_eval.userfiles import (
+    MB,
+    Row,
+    column_name,
+    existing_file,
+    possible_headers,
+    read_table,
+)
 
 MAX_JSONL_BYTES = 4096 * MB
 MAX_LINE_CHARACTERS = 4 * MB
@@ -33,11 +40,6 @@ class LabelRow:
     """The name that the row gives its SAE: a Neuronpedia id, a fingerprint, or a release and id."""
     maximum: float | None
     from_neuronpedia: bool
-
-
-@lru_cache(maxsize=1024)
-def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip(' "').casefold())
 
 
 def json_lines(stream: IO[str], name: str | Path) -> Iterator[tuple[str, Any]]:
@@ -90,7 +92,7 @@ def parse_row(record: Any, where: str, file_layer: int | None = None) -> LabelRo
     if not isinstance(record, Mapping):
         raise SteerEvalError(f"{where}: expected an object with index and label")
     if not isinstance(record, Row):
-        record = {_column(name): value for name, value in record.items()}
+        record = {column_name(name): value for name, value in record.items()}
     if (index_column := _only(record, INDEX_COLUMNS, where)) is None:
         raise SteerEvalError(f"{where}: no feature index; give it as one of {', '.join(INDEX_COLUMNS)}")
     if not any(name in record for name in (*LABEL_COLUMNS, "maxactapprox")):
@@ -139,8 +141,7 @@ def _without_grouping(rows: list[Row], columns: Iterable[str]) -> list[Row]:
 
 
 def _table(path: Path) -> list[Row]:
-    for line in read_lines(path)[: MAX_TITLE_LINES + 1]:
-        names = [_column(cell) for cell in re.split(r"[,;\t]", line)]
+    for names in possible_headers(path):
         found = [[name for name in names if name in known] for known in (INDEX_COLUMNS, LABEL_COLUMNS)]
         if all(found):
             return _without_grouping(read_table(path, [names[0] for names in found]), found[0])

@@ -4,8 +4,7 @@ A task's YAML sets `class` to `SteerTask`, `test_split` to `selected`, and `cust
 that takes the settings and its `dataset_kwargs` as keywords and returns `TaskData`.
 """
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -13,11 +12,11 @@ from lm_eval import evaluator_utils
 from lm_eval.api.metrics import stderr_for_metric
 from lm_eval.api.task import ConfigurableTask
 
-from steer_eval.errors import SteerEvalError
+from steer_eval.errors import SteerEvalError, refuse_misspelt
 from steer_eval.scoring.corpus import CorpusMetric
 
 SETTINGS = (
-    *("split", "corpus", "lid_model", "prompt_style", "source_languages", "chat_protocol"),
+    *("split", "corpus", "lid_model", "prompt_style", "source_languages", "bleu_tokenizer", "chat_protocol"),
     *("judge", "judge_url", "judge_key_env", "formatter", "formatter_url", "formatter_key_env"),
 )
 
@@ -41,7 +40,8 @@ class SteerTask(ConfigurableTask):
 
     def download(self, dataset_kwargs: Mapping[str, Any] | None = None, **_: Any) -> None:
         settings = self.config.metadata or {}
-        _refuse_misspelt(settings)
+        # Metadata also holds the model's arguments and other tasks' settings.
+        refuse_misspelt("metadata: unknown setting", settings, SETTINGS)
         # What the YAML fixes, such as the language, is part of the task's name and no setting overrides it.
         self.dataset = self.config.custom_dataset(**{**settings, **(dataset_kwargs or {})})
         self.config.metadata = {**settings, **self.dataset.provenance}
@@ -49,15 +49,6 @@ class SteerTask(ConfigurableTask):
     def build_all_requests(self, **options: Any) -> None:
         """Never cached: lm-eval's key leaves out the settings, so it would serve another split's prompts."""
         super().build_all_requests(**{**options, "cache_requests": False, "rewrite_requests_cache": False})
-
-
-def _refuse_misspelt(keys: Iterable[str]) -> None:
-    """Metadata also holds the model's arguments and other tasks' settings, so only near misses are errors."""
-    for key in keys:
-        if key not in SETTINGS and (
-            near := difflib.get_close_matches(key.lower(), SETTINGS, n=1, cutoff=0.8)
-        ):
-            raise SteerEvalError(f"metadata: unknown setting {key!r}; did you mean {near[0]!r}?")
 
 
 def _stderr_for_metric(metric: Callable[..., float], bootstrap_iters: int) -> Callable[..., float] | None:

@@ -16,6 +16,7 @@ from steer_eval.harness.delegation import Send
 from steer_eval.harness.model import SteeredHF
 from steer_eval.redaction import without_secrets
 from steer_eval.search.workers.shipping import Delivery, Parcel
+from steer_eval.steering.sites import unwrapped
 
 _FOLDERS = ("pretrained", "tokenizer", "peft", "delta")
 
@@ -82,7 +83,7 @@ class Worker:
         self._lm = SteeredHF(**{**blueprint.arguments, **folders})
         # Results name the model as the user did, not by the folder of a copy.
         self._lm.pretrained = self._lm.model.config._name_or_path = blueprint.name
-        getattr(self._lm.model, "get_base_model", lambda: self._lm.model)().name_or_path = blueprint.name
+        unwrapped(self._lm.model).name_or_path = blueprint.name
         if self._lm.identity != blueprint.identity:
             raise SteerEvalError(f"its {blueprint.name} has other weights or settings than the driver's")
 
