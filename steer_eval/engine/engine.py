@@ -116,11 +116,19 @@ class Engine:
             torch.cuda.empty_cache()
 
     @contextmanager
+    def quickened(self, keep: bool = False) -> Iterator[None]:
+        """Use the rearranged weights. They, and the kept activations, are dropped if the model has changed."""
+        if self._linears is None or self._linears.holds_any or keep:
+            state = state_of(self.model.model)
+            if state != self._state or self._linears is None:
+                self._state, self._linears = state, QuickLinears(self.model.model, self.limits.kept_bytes)
+                self.cache.shrink(0)
+        with self._linears.in_use():
+            yield
+
+    @contextmanager
     def _prefill(self, steerings: Sequence[Steering | None], keep: bool) -> Iterator[Prefill]:
-        if (state := state_of(self.model.model)) != self._state or self._linears is None:
-            self._state, self._linears = state, QuickLinears(self.model.model, self.limits.kept_bytes)
-            self.cache.shrink(0)
-        with self.model.running(), self._linears.in_use():
+        with self.quickened(keep), self.model.running():
             yield Prefill(self.model, steerings, self.limits, self.cache if keep else None)
 
     def _batches(

@@ -44,7 +44,7 @@ def score_likelihoods(prefill: Prefill, requests: Sequence[Likelihood]) -> Itera
 
         for some, hidden in prefill.run(pack, range(len(prefill.steerings)), wanted.to(device)):
             log_probs, is_top = _token_scores(
-                prefill.model, hidden, slots, targets, max(1, limits.tokens // 8)
+                prefill.model, hidden, slots, targets, max(1, limits.tokens * 3 // 32)
             )
             totals = torch.zeros(len(some), len(indices), dtype=torch.float64)
             misses = totals.index_add(1, owners, (~is_top).double())
@@ -66,16 +66,20 @@ def _token_scores(
         tokens.to(hidden.device).tensor_split(cuts),
         strict=True,
     )
-    log_probs, is_top = [], []
-    for part, row, token in parts:
-        logits = model.logits(part).to(part.device)
-        normalisers, tops = [], []
-        for some in logits.split(rows_in_cache(logits)):
-            normalisers.append(some.float().logsumexp(-1))
-            tops.append(likeliest(some.detach())[1])
-        log_probs.append(logits[row, token].float() - torch.cat(normalisers)[row])
-        is_top.append(token == torch.cat(tops)[row])
+    scored = [_chosen(model.logits(part).to(part.device), row, token) for part, row, token in parts]
     back = order.argsort()
-    return torch.cat(log_probs).cpu()[back].view(steerings, -1), torch.cat(is_top).cpu()[back].view(
-        steerings, -1
+    log_probs, is_top = (
+        torch.cat(each).cpu()[back].view(steerings, -1) for each in zip(*scored, strict=True)
     )
+    return log_probs, is_top
+
+
+def _chosen(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probability of each token in its row of `logits`, and whether it is the likeliest there."""
+    normalisers, tops = [], []
+    for some in logits.split(rows_in_cache(logits)):
+        some = some.float()
+        tops.append(top := likeliest(some.detach())[1][:, None])
+        # This is logsumexp, which has no fused kernel of its own.
+        normalisers.append(some.gather(1, top) - some.log_softmax(-1).gather(1, top))
+    return logits[rows, tokens].float() - torch.cat(normalisers)[rows, 0], tokens == torch.cat(tops)[rows, 0]

@@ -249,14 +249,17 @@ class SteeredHF(HFLM):
         self, index: int, steering: Steering | None, left: dict[int, Request], on_answers: OnAnswers
     ) -> None:
         def attempt() -> None:
-            for batch in ordinary.answer_in_batches(
+            batches = ordinary.answer_in_batches(
                 self, steering, dict(left), self.engine.limits, self._padding
-            ):
-                for request, _ in batch:
-                    del left[request]
-                on_answers([(index, request, answer) for request, answer in batch])
+            )
+            with self.engine.quickened():
+                for batch in batches:
+                    for request, _ in batch:
+                        del left[request]
+                    on_answers([(index, request, answer) for request, answer in batch])
 
-        self.engine.backing_off(attempt)
+        if left:
+            self.engine.backing_off(attempt)
 
 
 def rows_for(batch_size: int | str | None, max_batch_size: int | None) -> int | None:
