@@ -117,7 +117,7 @@ class Engine:
 
     @contextmanager
     def quickened(self, keep: bool = False) -> Iterator[None]:
-        """Use the rearranged weights. They, and the kept activations, are dropped if the model has changed."""
+        """Use the rearranged weights. They and the kept activations go when the model changes."""
         if self._linears is None or self._linears.holds_any or keep:
             state = state_of(self.model.model)
             if state != self._state or self._linears is None:
