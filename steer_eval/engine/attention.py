@@ -61,6 +61,11 @@ def _fuses(queries: int, key: Tensor, scoring: Scoring) -> bool:
     return scoring.softcap is None and not (key.is_cpu and small and key.dtype != torch.float16)
 
 
+def _keys_first(queries: int, key: Tensor) -> bool:
+    """Whether to lay scores out as [keys, queries]. A CPU's softmax is slow on a short last dimension."""
+    return key.is_cpu and key.dtype == torch.bfloat16 and queries > 1 and key.shape[2] <= 96
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
     """Query heads that share a key head go in as further queries, so that keys are never copied."""
     rows, heads, length, width = query.shape
@@ -68,10 +73,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Sco
     if _fuses(length, key, scoring):
         output = scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scoring.scale)
     else:
-        scores, scale = query @ key.contiguous().mT, scoring.scale
+        turned, scale = _keys_first(length, key), scoring.scale
+        scores = key @ query.mT if turned else query @ key.contiguous().mT
         if scoring.softcap is not None:
             scores, scale = torch.tanh(scores * (scale / scoring.softcap)), scoring.softcap
-        output = torch.add(bias, scores, alpha=scale).softmax(-1).to(value.dtype) @ value
+        if turned:
+            weights = torch.add(bias.mT, scores, alpha=scale).softmax(-2).mT
+        else:
+            weights = torch.add(bias, scores, alpha=scale).softmax(-1)
+        output = weights.to(value.dtype) @ value
     return output.reshape(rows, heads, length, -1)
 
 
@@ -107,7 +117,9 @@ class PackedLayout:
             # Padding keys stand after the last real one, where no query looks.
             keys = torch.arange(group.keys.shape[1], device=queries.device)[None]
             bias = rule.bias(queries, keys, keys >= 0, query, key)
-            self._biases[group, rule, query.device] = bias.repeat(len(query) // len(bias), 1, 1, 1)
+            bias = bias.repeat(len(query) // len(bias), 1, 1, 1)
+            turned = _keys_first(query.shape[2], key)
+            self._biases[group, rule, query.device] = bias.mT.contiguous().mT if turned else bias
         return self._biases[group, rule, query.device]
 
 
