@@ -5,6 +5,7 @@ Usage: python -m benchmarks.workers [WORKERS]
 """
 
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -31,14 +32,17 @@ def answer_at_once(lm, *_):
     """Like the engine on a GPU, it passes on about one batch of answers a candidate."""
     tokens = tuple(lm.tok_encode(TEXT))
 
+    draw = random.Random()
+
+    def answer(request):
+        if isinstance(request, Likelihood):
+            return -draw.random(), False
+        # No output comes twice, so none is scored from a cache.
+        return *tokens, *draw.choices(range(90), k=4)
+
     def compute(steerings, requests, on_answers):
         for s in range(len(steerings)):
-            on_answers(
-                [
-                    (s, r, (-1.0 - r % 3, False) if isinstance(request, Likelihood) else (*tokens, s % 90, r))
-                    for r, request in enumerate(requests)
-                ]
-            )
+            on_answers([(s, r, answer(request)) for r, request in enumerate(requests)])
 
     lm.compute = compute
 
