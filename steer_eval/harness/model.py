@@ -85,7 +85,7 @@ class SteeredHF(HFLM):
         """What loads this model again, unsteered."""
 
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        if isinstance(pretrained, str):
+        if isinstance(pretrained, str) and not (arguments.get("autogptq") or arguments.get("gptqmodel")):
             # On a GPU, transformers would download compiled layers that no test of ours has run.
             arguments.setdefault("use_kernels", False)
         try:
